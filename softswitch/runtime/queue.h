@@ -58,10 +58,14 @@ INLINE int queue_admits(Queue *queue, PortState *state, u32 priority, u32 length
     return 1;
 }
 
-/* When the next frame may leave, if one is waiting. */
-INLINE u64 queue_ready_ps(const Queue *queue) {
+/* When the next frame may leave, if one is waiting, or `more` bytes that arrive at an empty queue. A long backlog leaves
+ * in steps. A short one leaves as soon as the train has room for it all, since no more may come to fill a step. */
+INLINE u64 queue_ready_ps(const Queue *queue, const PortState *state, u32 more) {
     if (queue->blocked) return NEVER;
-    return queue->free_at_ps < queue->train_until_ps ? 0 : queue->free_at_ps - least(queue->lead_ps, queue->free_at_ps);
+    if (queue->free_at_ps < queue->train_until_ps) return 0;
+    u64 bytes = queue->bytes + more, lead_ps = queue->lead_ps;
+    if (bytes < state->train_bytes && state->bit_rate) lead_ps = most(lead_ps, sending_ps(state, state->train_bytes - bytes));
+    return queue->free_at_ps - least(lead_ps, queue->free_at_ps);
 }
 
 INLINE void queue_push(Queue *queue, PortState *state, u32 priority, Waiting *waiting) {

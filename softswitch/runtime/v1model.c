@@ -106,7 +106,8 @@ static void enqueue(Switch *S, Packet *P, u32 port) {
     u32 priority = get_priority(P) % PRIORITIES, packets_ahead;
     Queue *queue = S->queues + (port %= MAX_PORTS);
     if (!queue_admits(queue, S->ports + port, priority, P->length, S->now_ps, &packets_ahead)) return;
-    if (!queue->packets && queue_ready_ps(queue) <= S->now_ps) return run_egress(S, P, port, S->now_ps, packets_ahead);
+    if (!queue->packets && queue_ready_ps(queue, S->ports + port, P->length) <= S->now_ps)
+        return run_egress(S, P, port, S->now_ps, packets_ahead);
     Waiting *waiting = must(malloc(sizeof *waiting + sizeof *P));
     *waiting = (Waiting){.since_ps = S->now_ps, .length = P->length, .packets_ahead = packets_ahead};
     frame_hold(P->frame), memcpy(waiting->packet, P, sizeof *P);
@@ -172,7 +173,8 @@ static u64 finish(Switch *S) {
             run_ingress(S, &pass->packet);
     }
     u64 next_ps = NEVER;
-    for (u32 i = 0; i < S->backlogged_count; i++) next_ps = least(next_ps, queue_ready_ps(S->queues + S->backlogged[i]));
+    for (u32 i = 0; i < S->backlogged_count; i++)
+        next_ps = least(next_ps, queue_ready_ps(S->queues + S->backlogged[i], S->ports + S->backlogged[i], 0));
     lock_give(&S->lock);
     return next_ps;
 }
@@ -196,7 +198,7 @@ static u64 switch_transmit(void *program, Batch *batch, u64 now_ps) {
     for (u32 i = 0; i < S->backlogged_count; i++) {
         u32 port = S->backlogged[i], left = S->ports[port].bit_rate ? UINT32_MAX : UNSHAPED_BURST;
         Queue *queue = S->queues + port;
-        while (queue->packets && queue_ready_ps(queue) <= now_ps && left--) {
+        while (queue->packets && queue_ready_ps(queue, S->ports + port, 0) <= now_ps && left--) {
             Waiting *waiting = queue_pop(queue, S->ports + port);
             Packet *P = (Packet *)waiting->packet;
             batch_keep(batch, P->frame);

@@ -101,6 +101,14 @@ def test_a_long_train_is_topped_up_when_half_of_it_is_due():
     assert [len(switch.advance(at_us)) for at_us in (9_999, 10_000, 19_999, 20_000)] == [0, 100, 0, 100]
 
 
+def test_a_backlog_shorter_than_a_step_leaves_as_soon_as_the_train_has_room_for_it():
+    switch = Pipeline(reporting_program())
+    switch.ports[0].configure(mbit=80, train_bytes=200_000)
+    assert sum(len(switch.advance(0, (1, bytes(1000)))) for _ in range(210)) == 200
+    assert [len(switch.advance(at_us)) for at_us in (999, 1000)] == [0, 10]
+    assert len(switch.advance(1100, (1, bytes(1000)))) == 1
+
+
 def test_loss_has_its_rate_and_follows_the_seed():
     arrivals = [(at, 0) for at in range(2000)]
     (port, first), (_, again), (_, other) = (play(arrivals, seed, loss=10) for seed in (1, 1, 2))

@@ -99,18 +99,18 @@ class Batches:
 
     def __init__(self, sender: Sender, ring: int) -> None:
         self._sender, self._ring, self._placer = sender, ring, Placer()
-        self._transfers: deque[Transfer] = deque()
+        self.transfers: deque[Transfer] = deque()
         self._chunks: Iterator[Chunk] | None = None  # Of the first transfer.
         self._previous: Callable[[], Transfer | None] = lambda: None  # It must not keep a user's array alive.
         self.keeps_results = False  # The last ring of them, for a server that has not seen them.
         self._kept: deque[tuple[int, Chunk, np.ndarray]] = deque()
 
     def submit(self, transfer: Transfer) -> None:
-        self._transfers.append(transfer)
+        self.transfers.append(transfer)
 
     @property
     def idle(self) -> bool:
-        return not any(transfer.unanswered for transfer in self._transfers)
+        return not any(transfer.unanswered for transfer in self.transfers)
 
     @property
     def ending(self) -> bool:
@@ -118,8 +118,8 @@ class Batches:
         return bool((previous := self._previous()) and previous.unanswered)
 
     def next_batch(self, first: int) -> Batch | None:
-        while self._transfers:
-            transfer = self._transfers[0]
+        while self.transfers:
+            transfer = self.transfers[0]
             if self._chunks is None:
                 direct = transfer.codec.direct and not self.keeps_results
                 most = min(self._ring, wire.RING) if direct else CHUNK_FRAGMENTS
@@ -131,7 +131,7 @@ class Batches:
                     places, endings = self._placer.place(transfer.codec, chunk)
                 places["turn"] = np.arange(first, first + len(places))
                 return Batch(first, places, [*endings, functools.partial(transfer.count_answered, chunk)])
-            self._previous = weakref.ref(self._transfers.popleft())
+            self._previous = weakref.ref(self.transfers.popleft())
             self._chunks = None
         return None
 

@@ -65,6 +65,11 @@ class RankCore:
     def busy(self) -> bool:
         return bool(self._submitted or self._opening or self._agreed)
 
+    @property
+    def moving(self) -> bool:
+        """False while there is no fragment to send, to await or to let go of."""
+        return bool(self.peers.exchanges) or self.data.holds_work
+
     def follow(self, description: JobDescription) -> None:
         self._description = description
         self.data.confine(description.partition)
@@ -90,8 +95,7 @@ class RankCore:
         for index, collective in enumerate(self._submitted):
             if collective.stream in held or self._awaits_memory(collective, index):
                 held.add(collective.stream)
-            elif (part := next(collective.scan, None)) is not None:
-                collective.exponents.append(part)
+            elif not collective.scan_further():
                 return True
             else:
                 self._open(collective)

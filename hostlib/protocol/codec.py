@@ -35,6 +35,9 @@ CHUNK_FRAGMENTS = 64  # Enough to hide NumPy's cost a call, and few enough to st
 SCAN_ELEMENTS, KERNEL_SCAN_ELEMENTS = 1 << 18, 1 << 21  # Under a millisecond between looks at the sockets.
 
 _WORK_TYPES = {name: np.dtype(name.replace("16", "32")) for name in TYPES}
+_LIMITS = {name: np.finfo(name) for name in TYPES if name.startswith("float")}
+# Searching bytes for these is much quicker than NumPy. A match across two exponents only costs a closer look.
+_ZERO_BYTES, _FLOATS_BYTES = (each.to_bytes(2, signed=True) for each in (ALL_ZERO, AS_FLOATS))
 _LANE_TYPES = {bits: (np.dtype(f"u{bits // 8}"), np.dtype(f"i{bits // 8}")) for bits in PRECISIONS}
 
 
@@ -78,6 +81,9 @@ class Codec:
         self.address = 0 if self._short or self.precision > 32 else array.plain_address()
         self._kernel = kernel.LIBRARY if self.address else None
         self.direct = bool(self._kernel)  # Whether C can code a fragment where its values lie.
+        self.scan_step = (
+            (KERNEL_SCAN_ELEMENTS if self._kernel else SCAN_ELEMENTS) // self._block * self._block
+        )
         self._divisor = ranks if op == "mean" else 1
         self._output, self._output_start, self.output_address = array, 0, self.address
         if array.size > MAX_BLOCKS * self._block:
@@ -105,32 +111,33 @@ class Codec:
         """This rank's exponent for each block, or each value of a short array, a part at a time."""
         if self._integer and self._short:
             return
-        step = (KERNEL_SCAN_ELEMENTS if self._kernel else SCAN_ELEMENTS) // self._block * self._block
-        for start in range(0, self.array.size, step):
-            stop = min(start + step, self.array.size)
-            if self._integer:
-                values = self.array.read(start, stop, self._work)
-                bits = np.bitwise_or.reduceat(values, np.arange(0, values.size, self._block))
-                yield np.where(bits, 0, ALL_ZERO).astype(EXPONENT).tobytes()
-                continue
-            limits = np.finfo(self.array.type)
-            values = self.array.read(start, stop, self._work) if self._short else self._largest(start, stop)
-            with np.errstate(invalid="ignore"):
-                exponents = np.frexp(values)[1]
-                if self._fraction_bits <= limits.nmant:  # A coarse lane could round these up to infinity.
-                    exponents[exponents == limits.maxexp] = AS_FLOATS
-                exponents[values == 0] = POSITIVE_ZERO if self._short else ALL_ZERO
-                if self._short:
-                    exponents[(values == 0) & np.signbit(values)] = NEGATIVE_ZERO
-                exponents[~np.isfinite(values)] = AS_FLOATS
-            yield exponents.astype(EXPONENT).tobytes()
+        for start in range(0, self.array.size, self.scan_step):
+            yield self._exponents(start, min(start + self.scan_step, self.array.size))
+
+    def _exponents(self, start: int, stop: int) -> bytes:
+        if self._integer:
+            values = self.array.read(start, stop, self._work)
+            bits = np.bitwise_or.reduceat(values, np.arange(0, values.size, self._block))
+            return np.where(bits, 0, ALL_ZERO).astype(EXPONENT).tobytes()
+        limits = _LIMITS[self.array.type]
+        # A coarse lane could round the very largest floats up to infinity.
+        highest = limits.maxexp - (self._fraction_bits <= limits.nmant)
+        if self._kernel:
+            found = bytearray(EXPONENT.itemsize * -((start - stop) // self._block))
+            first = self.address + 4 * start
+            self._kernel.scan(first, stop - start, self._block, highest, kernel.pointer_to(found))
+            return bytes(found)
+        values = self.array.read(start, stop, self._work) if self._short else self._largest(start, stop)
+        with np.errstate(invalid="ignore"):
+            exponents = np.frexp(values)[1]
+            exponents[(exponents > highest) | ~np.isfinite(values)] = AS_FLOATS
+            exponents[values == 0] = POSITIVE_ZERO if self._short else ALL_ZERO
+            if self._short:
+                exponents[(values == 0) & np.signbit(values)] = NEGATIVE_ZERO
+        return exponents.astype(EXPONENT).tobytes()
 
     def _largest(self, start: int, stop: int) -> np.ndarray:
         """Each block's largest magnitude. Without their sign, floats order as their bits do, NaN on top."""
-        if self._kernel:
-            largest = np.empty(-((start - stop) // self._block), np.float32)
-            self._kernel.largest(self.address + 4 * start, stop - start, self._block, largest.ctypes.data)
-            return largest
         values = self.array.read(start, stop, self._work)
         bits = values.view(f"i{self._work_bytes}") & ((1 << 8 * self._work_bytes - 1) - 1)
         return np.maximum.reduceat(bits, np.arange(0, bits.size, self._block)).view(self._work)
@@ -144,16 +151,21 @@ class Codec:
         """
         start, stop = (0, self.array.size) if span is None else (span.start, span.stop)
         aligned = min(stop, start + -start % self._block)
+        alike = not (self._short or self._integer or _ZERO_BYTES in agreed or _FLOATS_BYTES in agreed)
+        exponents = np.frombuffer(agreed, EXPONENT)
         for first, last in ((start, aligned), (aligned, stop)):
-            if first < last:
-                yield from self._chunks(np.frombuffer(agreed, EXPONENT), first, last, most)
+            if first < last and alike:
+                own = exponents[first // self._block : -(-last // self._block), None].astype(np.int32)
+                yield from self._cut(range(first, last), self._element_bytes, wire.LANES, own, most)
+            elif first < last:
+                yield from self._chunks(exponents, first, last, most)
 
     def skip_zeros(self, agreed: bytes, span: range | None = None) -> int:
         """Write the sum of the blocks that `chunks` leaves out, and count their elements."""
         start, stop = (0, self.array.size) if span is None else (span.start, span.stop)
-        zero = np.frombuffer(agreed, EXPONENT) == ALL_ZERO
-        if self._short or not zero.any():
+        if self._short or _ZERO_BYTES not in agreed:
             return 0
+        zero = np.frombuffer(agreed, EXPONENT) == ALL_ZERO
         edges = np.flatnonzero(np.diff(zero, prepend=False, append=False)) * self._block
         runs = [run for run in edges.clip(start, stop).reshape(-1, 2).tolist() if run[0] < run[1]]
         for first, last in runs:

@@ -43,7 +43,7 @@ class Collective:
     def __init__(self, name: str, codec: Codec | None, result: Any, stream: str = MAIN_STREAM) -> None:
         self.name, self.codec, self.result, self.stream = name, codec, result, stream
         self.inline = codec is not None and 0 < codec.array.size <= inline.INLINE_VALUES
-        self.scan = iter(()) if codec is None or self.inline else codec.scan()
+        self._scan = iter(()) if codec is None or self.inline else codec.scan()
         self.exponents: list[bytes] = []
         self.wait = Wait(name, Phase.OPENING, stream)
         self.memory = [codec.array.array] if codec else []  # What it reads or writes.
@@ -61,6 +61,13 @@ class Collective:
     @property
     def over(self) -> bool:
         return self.closing is None and self.answered
+
+    def scan_further(self) -> bool:
+        """Find one more part's exponents. Returns whether all are known, so a short array takes one step."""
+        if (part := next(self._scan, None)) is None:
+            return True
+        self.exponents.append(part)
+        return self.codec is not None and len(self.exponents) * self.codec.scan_step >= self.codec.array.size
 
     def opening(self) -> tuple[Message, bytes]:
         if self.inline and self.codec:

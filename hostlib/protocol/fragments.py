@@ -62,6 +62,7 @@ class Sender(NamedTuple):
 class FragmentTable(ctypes.Structure):
     """fragments.h explains the fields."""
 
+    place_count: int
     sent_below: int
     landed_count: int
     owned_count: int
@@ -77,6 +78,7 @@ class FragmentTable(ctypes.Structure):
         """Up to `ring` fragments may be under way, and as many more have places."""
         self._sender, self._everyone, self._channel = sender, 0, 0
         self._places = np.zeros(2 * ring, PLACE)
+        self._records = self._places.view(np.uint8).data  # NumPy would copy a field at a time.
         self._landed, self._owned = np.empty((2, 2 * ring), np.uint64)
         self._noted = np.empty((2 * ring, 3), np.uint64)
         arrays = (self._places, self._landed, self._owned, self._noted)
@@ -90,11 +92,10 @@ class FragmentTable(ctypes.Structure):
         self.header[:] = wire.peers_header(channel, everyone) + self._sender.header()
 
     def expect(self, first: int, places: np.ndarray) -> None:
-        numbers = np.arange(first, first + len(places), dtype=np.uint64)
-        places["awaited"] = numbers + 1
-        self._places.view(f"V{PLACE.itemsize}")[numbers % len(self._places)] = places.view(
-            f"V{PLACE.itemsize}"
-        )
+        places["awaited"] = np.arange(first + 1, first + 1 + len(places), dtype=np.uint64)
+        records, at = places.tobytes(), first % self.place_count * PLACE.itemsize
+        before_end, wrapped = records[: len(self._records) - at], records[len(self._records) - at :]
+        self._records[at : at + len(before_end)], self._records[: len(wrapped)] = before_end, wrapped
 
     def place(self, fragment: int) -> FragmentPlace:
         return FragmentPlace._make(self._places.item(fragment % len(self._places)))
@@ -110,7 +111,7 @@ class FragmentTable(ctypes.Structure):
         words = place.words if place.source else 0
         if kernel.LIBRARY:
             packet = bytearray(self.prefix_bytes + wire.HEADER_BYTES + words * WORD_BYTES)
-            kernel.LIBRARY.write_gradient(self.address, fragment, _pointer(packet))
+            kernel.LIBRARY.write_gradient(self.address, fragment, kernel.pointer_to(packet))
             return packet
         prefix = wire.peers_header(self._channel, self._everyone ^ 1 << place.owner)[: self.prefix_bytes]
         payload = ctypes.string_at(place.source, place.length) if words else b""
@@ -141,7 +142,11 @@ class FragmentTable(ctypes.Structure):
 
     def finish(self, packet: bytearray) -> int:
         """A short cut for an owner, which fragments.c explains. Without C, it finishes nothing."""
-        return kernel.LIBRARY.finish(self.address, _pointer(packet), len(packet)) if kernel.LIBRARY else 0
+        return (
+            kernel.LIBRARY.finish(self.address, kernel.pointer_to(packet), len(packet))
+            if kernel.LIBRARY
+            else 0
+        )
 
     def finished(self) -> list[int]:
         """This rank's own fragments that have results, and have yet to be collected."""
@@ -161,7 +166,3 @@ class FragmentTable(ctypes.Structure):
         self.landed_count, self.owned_count, self.noted_count = 0, len(early), 0
         attempts = {fragment: attempt for fragment, _, attempt in notes if attempt}
         return Landed(landed, own, attempts, {fragment for fragment, marked, _ in notes if marked})
-
-
-def _pointer(packet: bytearray) -> object:
-    return ctypes.byref(ctypes.c_char.from_buffer(packet))

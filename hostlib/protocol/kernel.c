@@ -35,8 +35,10 @@ static inline uint32_t rounded(double value) {
     return (uint32_t)bits;
 }
 
-/* The bits of the largest magnitude in each block. */
-VECTORISED void largest(const int32_t *restrict values, int64_t count, int64_t block, int32_t *restrict out) {
+enum { ALL_ZERO = INT16_MIN, AS_FLOATS = INT16_MAX };
+
+/* Each block's exponent, as it is sent. A block with one above `highest` travels as floats. */
+VECTORISED void scan(const int32_t *restrict values, int64_t count, int64_t block, int64_t highest, lane16 *restrict out) {
     for (; count > 0; count -= block, values += block) {
         int64_t length = count < block ? count : block;
         int32_t most = 0;
@@ -44,7 +46,11 @@ VECTORISED void largest(const int32_t *restrict values, int64_t count, int64_t b
             int32_t magnitude = values[i] & INT32_MAX;
             most = magnitude > most ? magnitude : most;
         }
-        *out++ = most;
+        float largest;
+        int exponent;
+        memcpy(&largest, &most, sizeof most);
+        frexpf(largest, &exponent);
+        *out++ = WIRE16((uint16_t)(!isfinite(largest) || exponent > highest ? AS_FLOATS : largest ? exponent : ALL_ZERO));
     }
 }
 

@@ -15,12 +15,12 @@ def _load() -> ctypes.CDLL | None:
         library = ctypes.PyDLL(found.origin)
     except OSError:
         return None
-    if not hasattr(library, "stream"):  # An editable install that was built from older sources.
+    if not hasattr(library, "scan"):  # An editable install that was built from older sources.
         return None
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     chunk = (pointer, number, pointer, number, number, number, pointer, number)
     for function, arguments in (
-        (library.largest, (pointer, number, number, pointer)),
+        (library.scan, (pointer, number, number, number, pointer)),
         (library.encode, chunk),
         (library.decode, (*chunk, number, number)),
         (library.write_gradient, (pointer, number, pointer)),
@@ -31,6 +31,10 @@ def _load() -> ctypes.CDLL | None:
     library.finish.restype = number
     library.send_run.argtypes = (pointer, number, number, pointer, pointer, number)
     return library
+
+
+def pointer_to(buffer: bytearray) -> object:
+    return ctypes.byref(ctypes.c_char.from_buffer(buffer))
 
 
 LIBRARY = _load()

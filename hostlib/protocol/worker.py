@@ -91,6 +91,11 @@ class WorkerCore:
     def idle(self) -> bool:
         return not self._flights and self._batches.idle
 
+    @property
+    def holds_work(self) -> bool:
+        """Unlike `idle`, this counts what is answered but still refers to the caller's array."""
+        return bool(self._flights or self._sending or self._batches.transfers)
+
     def receive(self, packets: Iterable[Packet], now: float) -> None:
         """Take these results and those that have landed. Other packets, and copies, are ignored."""
         table = self.table

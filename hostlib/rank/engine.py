@@ -33,6 +33,7 @@ REDIAL_S, DIAL_S = 0.05, 0.5
 NAP_WINDOW, NAP_SHARE, UNSHAPED_SHARE, SHORT_NAP_SHARE = 8, 0.5, 0.7, 0.2
 NAP_S, NAP_PACKETS = 0.005, 128  # The longest nap, which grows once more than these are in flight.
 STREAM_WINDOW, STREAM_S = 16, 0.04  # The least in flight for C to keep a window moving, and for how long.
+AWAITED_IN_C = 3  # Fewer results come in so few turns that the call would cost more than it saves.
 
 
 class Engine(RankDriver):
@@ -152,6 +153,7 @@ class Engine(RankDriver):
         for descriptor in (results, gradients, control, self._waker):
             waiter.register(descriptor, select.POLLIN)
         streaming, tick_at = Streaming(core, datagrams, (control, self._waker), gradients), 0.0
+        backlogged = False
         while self._goes_on():
             now = time.monotonic()
             if now >= tick_at:
@@ -159,12 +161,12 @@ class Engine(RankDriver):
                 if channel.detour:
                     channel.detour.look()
                     tick_at = now + LOOK_EVERY_S
-            self._transmit(now)
-            busy = core.prepare() or self._stream(streaming, now)
-            due_at = now if busy else min(tick_at, core.deadline(now))
-            if not busy and (nap_s := min(self._nap_s(), due_at - now)) > 0:
-                time.sleep(nap_s)
-            waiter.modify(control, select.POLLIN | (select.POLLOUT if channel.backlogged else 0))
+            if core.moving:
+                due_at = self._move(streaming, now, tick_at)
+            else:  # A short call is mostly such turns, and every rank waits for the slowest.
+                due_at = now if core.prepare() else tick_at
+            if backlogged != (backlogged := channel.backlogged):
+                waiter.modify(control, select.POLLIN | (select.POLLOUT if backlogged else 0))
             for descriptor, _ in waiter.poll(1000 * max(0.0, due_at - time.monotonic())):
                 if descriptor == results:
                     core.receive(datagrams.land(core.tables), time.monotonic())
@@ -178,10 +180,25 @@ class Engine(RankDriver):
                     tick_at = min(tick_at, now + TICK_S)
             self._complete()
 
+    def _move(self, streaming: Streaming, now: float, tick_at: float) -> float:
+        """One turn while fragments are under way. Returns when the next is due."""
+        self._transmit(now)
+        if self.core.prepare() or self._stream(streaming, now):
+            return now
+        due_at = min(tick_at, self.core.deadline(now))
+        if (nap_s := min(self._nap_s(), due_at - now)) > 0:
+            time.sleep(nap_s)
+        return due_at
+
     def _stream(self, streaming: Streaming, now: float) -> bool:
-        """Leave the windows to C for a while, if they are large. Returns whether it has."""
+        """Leave the windows to C for a while, if they are large or have sent all. Returns whether it has."""
         least = min((worker.in_flight for worker in self.core.workers if worker.in_flight), default=0)
-        if least < STREAM_WINDOW or not kernel.LIBRARY or self._channel.backlogged:
+        only_waits = not self.core.data.window_full and not self.core.peers.exchanges
+        if (
+            least < (AWAITED_IN_C if only_waits else STREAM_WINDOW)
+            or not kernel.LIBRARY
+            or self._channel.backlogged
+        ):
             return False
         streaming.until_s = min(now + STREAM_S, self.core.deadline(now))
         streaming.nap_s = min(NAP_S, SHORT_NAP_SHARE * least * self._pace_s())

@@ -13,7 +13,7 @@ from support.sums import assert_within_bound
 from switchsum.hostlib import ArgumentError
 from switchsum.hostlib.protocol import kernel
 from switchsum.hostlib.protocol.arrays import FlatArray
-from switchsum.hostlib.protocol.codec import Codec
+from switchsum.hostlib.protocol.codec import ALL_ZERO, AS_FLOATS, EXPONENT, Codec
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120, database=None)
 seeds = st.integers(0, 2**32)
@@ -137,11 +137,33 @@ def test_the_c_kernel_gives_numpys_bytes(seed, ranks, precision, op):
         network = Network(ranks)
         return network.allreduce(arrays, op=op, precision=precision, words=2)[0].tobytes(), network.log
 
-    with mock.patch.object(kernel.LIBRARY, "largest", wraps=kernel.LIBRARY.largest) as scan:
+    with mock.patch.object(kernel.LIBRARY, "scan", wraps=kernel.LIBRARY.scan) as scan:
         with_kernel = packets_and_result()
     assert scan.called
     with mock.patch.object(kernel, "LIBRARY", None):
         assert packets_and_result() == with_kernel
+
+
+@pytest.mark.parametrize("exponents", ["each block"], indirect=True)
+@pytest.mark.parametrize("in_c", [True, False])
+@pytest.mark.parametrize(("precision", "near_overflow"), [(16, AS_FLOATS), (32, 128)])
+def test_a_block_has_the_exponent_of_its_largest_magnitude(in_c, precision, near_overflow):
+    peaks = [0.0, -0.0, 1e-45, 0.75, -1.0, 2.0**126, -(2.0**127), np.inf, -np.inf, np.nan]
+    array = np.zeros((len(peaks), 256 * 8 // precision), "f4")
+    array[:, 5] = peaks
+    with mock.patch.object(kernel, "LIBRARY", kernel.LIBRARY if in_c else None):
+        found = b"".join(Codec(FlatArray(array), 8, 1, "sum", precision).scan())
+    expected = [ALL_ZERO, ALL_ZERO, -148, 0, 1, 127, near_overflow, *[AS_FLOATS] * 3]
+    assert np.frombuffer(found, EXPONENT).tolist() == expected
+
+
+@pytest.mark.parametrize("exponents", ["each block"], indirect=True)
+@pytest.mark.parametrize("peaks", [(2.0**-129, 1.0), (2.0**126, 0.25)])
+def test_two_exponents_whose_bytes_meet_as_a_special_one_are_ordinary(peaks):
+    array = np.repeat(np.array(peaks, "f4"), 64)
+    (transfer,) = open_transfers([array])
+    assert transfer.exponents[1:3] in (b"\x80\x00", b"\x7f\xff")
+    assert reduce([array, array]).tolist() == (2 * array).tolist()
 
 
 def test_precision_16_halves_the_words():

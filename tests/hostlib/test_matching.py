@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 from support.control import ControlPlane
@@ -81,3 +82,15 @@ def test_call_names_stay_short_and_distinct_however_deep_callbacks_nest():
         seen.add(name)
     assert len(seen) == 5000 and max(map(len, seen)) <= 64
     assert names.next("") == "/2"
+
+
+def test_a_rank_is_moving_until_it_has_let_go_of_an_array_that_needed_no_packet():
+    plane = ControlPlane()
+    core = plane.ranks[0]
+    assert not core.moving
+    for rank in range(4):
+        plane.allreduce(rank, np.zeros(5000))
+    assert len(list(core.finished())) == 1
+    assert core.moving
+    assert core.data.transmit(0.0) == []
+    assert not core.moving

@@ -24,6 +24,7 @@ from switchsum.hostlib.protocol.feedback import Feedback
 from switchsum.hostlib.sockets.detours import FLOW_PATIENCE, Detour, draw_tos
 
 READ_AHEAD_BYTES = 16 << 10  # Lets one system call fetch a small message with its header.
+WAKE_BYTES = 128 << 10
 BUFFERS_PER_WRITE = 64
 LISTEN_BACKLOG = 1024
 STALLED_MS = 200
@@ -192,6 +193,7 @@ class IncomingConnection:
         self.read_bytes = 0
         self._target: memoryview | None = None
         self._ahead = memoryview(b"")
+        self.wakes_at_bytes = 1
 
     @property
     def paused(self) -> bool:
@@ -212,6 +214,14 @@ class IncomingConnection:
         self._target = self._target[direct:]
         self._ahead = memoryview(bytes(scratch[: count - direct]))
         self.advance()
+
+    def wake_for_many(self) -> None:
+        """Poll readable only once a long piece's next stretch is in. Nobody can use a part of one."""
+        wanted = len(self._target or b"")
+        wanted = min(wanted, WAKE_BYTES) if wanted > LEAST_SEGMENT_BYTES else 1
+        if wanted != self.wakes_at_bytes:
+            self.wakes_at_bytes = wanted
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
 
     def advance(self) -> None:
         """Run the parser over what was read ahead, until it needs more or pauses."""

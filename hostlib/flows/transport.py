@@ -202,6 +202,8 @@ class Transport:
             self._poll_for(connection, select.EPOLLOUT)
         self._let_go(self._lanes.expire(now))
         self._nudge()
+        for arriving in [c for c in self._incoming if c.wakes_at_bytes > 1]:  # Slow progress is progress.
+            self._read(arriving)
         if self._adaptive:
             look_for_detours(self._listener, [*self._incoming, *self._all_outgoing()])
         for stranger in [c for c in self._incoming if c.peer is None and now > c.accepted_at + GREETING_S]:
@@ -357,6 +359,7 @@ class Transport:
         try:
             connection.advance()
             connection.read(self._scratch)
+            connection.wake_for_many()
         except (EOFError, OSError):
             self._drop_incoming(connection)
         except (ValueError, TypeError, struct.error, MemoryError) as error:

@@ -69,6 +69,8 @@ class LabSettings(LabOptions):
         virtual = options.clock == "virtual"
         _check_clock(options)
         switch = "embedded" if virtual else choose_switch(options.switch)
+        if switch == "bmv2" and options.ack_priority:
+            raise LabUsageError("ack_priority needs the embedded switch: a lab's BMv2 has one queue a port")
         topology = options.settle(topology, DEFAULT_MBIT[switch])
         for link in topology.links:
             RATE.check(f"the rate between {link.a} and {link.b}", link.mbit, LabUsageError)
@@ -94,6 +96,7 @@ class LabSettings(LabOptions):
     def prepare(self) -> None:
         """Check the files that the settings name, and compile the user's program if it has changed."""
         program = prepare_program(self.program)
+        self.ack_queue(program, has_queues=False)
         if self.pcap:
             try:
                 os.makedirs(self.pcap, exist_ok=True)

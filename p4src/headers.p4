@@ -85,6 +85,8 @@ struct metadata_t {
     bit<1> among_peers;
     bit<16> source_port;  // Both are 0 unless the packet is TCP or UDP.
     bit<16> target_port;
+    bit<8> tcp_flags;  // Both are 0 unless the packet is TCP, and short enough to have no payload.
+    bit<16> tcp_payload_bytes;
     bit<8> choices;  // How many paths or trees there are to choose from,
     bit<32> salt;    // what to salt the hash with,
     bit<8> choice;   // and which one was chosen.

@@ -42,8 +42,23 @@ parser Parse(packet_in packet, out headers_t hdr, inout metadata_t meta, inout s
         transition select(hdr.ipv4.protocol, hdr.ports.target) {
             (PROTOCOL_UDP, GRADIENT_PORT_BASE &&& PORT_BASE_MASK): udp;
             (PROTOCOL_UDP, RESULT_PORT_BASE &&& PORT_BASE_MASK): udp;
+            (PROTOCOL_TCP, _): tcp;
             default: accept;
         }
+    }
+
+    state tcp {
+        transition select(hdr.ipv4.length) {
+            40 .. 80: short_tcp;  // From the two bare headers to those with the longest options.
+            default: accept;
+        }
+    }
+
+    state short_tcp {
+        bit<80> next = packet.lookahead<bit<80>>();  // Two numbers, the header's length in words, and the flags.
+        meta.tcp_flags = next[7:0];
+        meta.tcp_payload_bytes = hdr.ipv4.length - (bit<16>) IPV4_BYTES - ((bit<16>) next[15:12] << 2);
+        transition accept;
     }
 
     state udp {

@@ -61,6 +61,10 @@ class Program:
         return b'name: "baselines"' in self.p4info_path.read_bytes()
 
     @property
+    def expedites_acks(self) -> bool:
+        return b'name: "acknowledgements"' in self.p4info_path.read_bytes()
+
+    @property
     def counts_marks(self) -> bool:
         """A copy without this counter is taken to run its virtual queue on the egress timestamp."""
         return b'name: "port_marks"' in self.p4info_path.read_bytes()

@@ -19,6 +19,7 @@
 #include "aggregation.p4"
 #include "multipath.p4"
 #include "forwarding.p4"
+#include "acknowledgements.p4"
 #include "departure.p4"
 
 control Pipeline(inout headers_t hdr, inout metadata_t meta, inout standard_metadata_t std) {
@@ -27,6 +28,7 @@ control Pipeline(inout headers_t hdr, inout metadata_t meta, inout standard_meta
     Isolation() isolation;
     Aggregation() aggregation;
     Forwarding() forwarding;
+    Acknowledgements() acks;
 
     apply {
         if (std.ingress_port != CPU_PORT) {
@@ -42,6 +44,7 @@ control Pipeline(inout headers_t hdr, inout metadata_t meta, inout standard_meta
         if (meta.dropped == 0) {
             if (hdr.ipv4.isValid() && !hdr.packet_out.isValid()) {
                 forwarding.apply(hdr, meta, std);
+                acks.apply(meta, std);
             } else if (hdr.ethernet.isValid() && hdr.ethernet.ether_type == ETHERTYPE_PROBE) {
                 probes.apply(hdr, meta, std);
             } else {

@@ -46,6 +46,7 @@ class Fabric:
     slack_s: float = SLACK_S  # What a busy machine adds to a round trip.
     host_delay_s: float = 0.0  # A round trip's time inside hosts.
     joins_peers: bool = True  # Whether the P4 program carries packets between ranks.
+    ack_priority: int = 0
 
     @classmethod
     def of(

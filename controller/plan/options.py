@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from switchsum.controller.errors import BadRequest
+from switchsum.p4src import Program
 from switchsum.p4src.layout import SLOTS
 from switchsum.topologies.model import MAX_DELAY_MS, MAX_MBIT, MAX_MTU, MAX_QUEUE_KB, MIN_MTU, Link, Topology
 
@@ -91,6 +92,10 @@ class FabricOptions:
     delay_us: float | None = option(DELAY, "Delay of every link, one way, in microseconds.")
     queue_kb: float | None = option(QUEUE, "Buffer of every switch port.")
     mark_kb: float | None = option(QUEUE, "Queue depth above which a switch port marks ECN.")
+    ack_priority: int | None = option(
+        Domain(int, "N", most=7),
+        "The switch queue for TCP's acknowledgements; data has 0. A lab's default is 1, or 0 on BMv2.",
+    )
     mtu: int | None = option(Domain(int, "BYTES", MIN_MTU, MAX_MTU), "MTU of every link.")
     hash_seed: int = option(SEED, "Seed of the ECMP hash.", 0)
     seed: int | None = option(SEED, "Seed of the fabric's random draws, such as the injected loss.")
@@ -112,6 +117,12 @@ class FabricOptions:
 
     def slots(self, topology: Topology) -> int:
         return int(_first(self.switch_slots, topology.switch_slots, DEFAULT_SLOTS))
+
+    def ack_queue(self, program: Program, has_queues: bool) -> int:
+        """`ack_priority`, or its default. `has_queues` says that the switches are known to have two."""
+        if self.ack_priority and not program.expedites_acks:
+            raise self.error("--ack-priority needs the table acknowledgements, which --program lacks")
+        return int(_first(self.ack_priority, has_queues and program.expedites_acks))
 
     def settle(self, topology: Topology, default_mbit: float = 0) -> Topology:
         """The topology with every link's figures filled in. Settling it again changes nothing.

@@ -83,6 +83,12 @@ def _fabric_entries(fabric: Fabric) -> dict[str, Entries]:
         for host in topology.rack(link.a) if topology.is_leaf_spine else ():
             wanted[link.b][key("routes", address=(_address(host), 32))] = action("output", port=link.b_port)
 
+    for link in topology.links if fabric.ack_priority else ():
+        for node, port in ((link.a, link.a_port), (link.b, link.b_port)):
+            if node in wanted:
+                expedite = action("expedite", priority=fabric.ack_priority)
+                wanted[node][key("acknowledgements", port=port)] = expedite
+
     for source in (s.name for s in (topology.leaves if topology.is_leaf_spine else topology.switches)):
         if uplinks := [link.a_port for link in topology.uplinks if link.a == source]:
             wanted[source].update(group(PROBE_GROUP, uplinks))

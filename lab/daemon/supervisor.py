@@ -24,7 +24,7 @@ from switchsum.lab.daemon.network import LabNetwork
 from switchsum.lab.daemon.service import SupervisedProcess, listens
 from switchsum.lab.directory import LabDirectory
 from switchsum.lab.errors import LabError, LabTimeoutError, LabUsageError
-from switchsum.lab.options import LabSettings
+from switchsum.lab.options import LabSettings, prepare_program
 
 TICK_S = 0.1
 POLL_S = 0.02
@@ -250,6 +250,7 @@ def _controller_command(settings: LabSettings, directory: LabDirectory) -> list[
     words = [sys.executable, "-P", "-m", "switchsum.controller", str(topology_file)]
     words.append(f"--state={directory.state}")
     given = FabricOptions.given_in(settings, [] if settings.program_seeds_loss() else ["seed"])
+    given["ack_priority"] = settings.ack_queue(prepare_program(settings.program), settings.switch != "bmv2")
     words += [f"{flag(name)}={value}" for name, value in given.items()]
     for index, switch in enumerate(settings.topology.switches):
         words.append(f"--grpc={switch.name}={switches.grpc_address(index)}")

@@ -1,7 +1,10 @@
 """The program behind a real queue, on a clock that the test sets."""
 
+import dataclasses
+
 import pytest
-from scapy.layers.inet import IP, UDP
+from scapy.layers.inet import IP, TCP, UDP
+from scapy.packet import Padding
 
 from support.bench import ETHERNET, SERVER, SERVER_PORT, fabric_entries, tenant_entries
 from support.frames import frame
@@ -62,3 +65,31 @@ def test_every_way_of_losing_a_slot_is_counted():
     assert held_after(1, fragment=0, bitmap=1, run=99) == [1, 0]  # Another run took it over.
     switch.now_us = 101
     assert held_after(1, fragment=0, bitmap=1, tenant=2) == [0, 1]
+
+
+SACK = [("Timestamp", (1, 2)), ("NOP", None), ("NOP", None), ("SAck", (1, 2, 3, 4, 5, 6))]
+
+
+@pytest.mark.parametrize(
+    ("segment", "ack_priority", "overtakes"),
+    [
+        (TCP(flags="A"), 1, True),
+        (TCP(flags="AE", options=SACK), 7, True),
+        (TCP(flags="A") / Padding(bytes(6)), 1, True),
+        (TCP(flags="A"), 0, False),
+        (TCP(flags="A") / b"x", 1, False),
+        (TCP(flags="A") / bytes(256), 1, False),
+        *((TCP(flags=flags), 1, False) for flags in ("AF", "AR", "AS", "S")),
+        (UDP() / bytes(TCP(flags="A"))[8:], 1, False),
+    ],
+    ids=lambda value: getattr(value, "summary", value.__str__)(),
+)
+def test_only_a_bare_acknowledgement_overtakes_data(segment, ack_priority, overtakes):
+    fabric = dataclasses.replace(Fabric.of(leaf_spine(1, 0, 3), link_mbit=80), ack_priority=ack_priority)
+    switch = switch_with(wanted_entries(fabric, [], {})["leaf1"])
+    switch.ports[SERVER_PORT].configure(mbit=80)
+    to_server = ETHERNET / IP(dst=SERVER, src="10.1.0.1")
+    packets = [*[to_server / TCP(flags="A") / bytes(1000)] * 3, to_server / segment]
+    left = [out for packet in packets for out in switch.advance(0, (1, bytes(packet)))]
+    left += switch.advance(9000)
+    assert [len(data) for _, _, data in left].index(len(packets[-1])) == (1 if overtakes else 3)

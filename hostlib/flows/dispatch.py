@@ -26,6 +26,7 @@ from switchsum.hostlib.user_rules import load_path_rule
 SEND_BUFFER_BYTES = 4 << 20  # A `send` returns once no more than this is left to send, as under Linux.
 LEAST_SHARE = 1e-6
 CHUNKS_A_PATH = 16  # Of what is left, so chunks shrink toward the end, and the paths finish together.
+DEAF_LOOK_S = lanes.LONGEST_WAIT_S / 8
 OVERDUE, OVERDUE_ALONE = 4, 16  # Times what a chunk takes, if others have arrived since it left, and if not.
 
 
@@ -49,6 +50,7 @@ class Wiring(Generic[C]):
     wake: Callable[[], None]  # The callers that wait.
     counters: Counter[str]
     least_wait_s: float = 0.0  # Before which no chunk is overdue.
+    least_chunk_bytes: int = 0  # Shorter ones are not worth their CPU, unless the batch is short.
 
 
 @dataclass(eq=False)
@@ -157,12 +159,12 @@ class Dispatcher(Generic[C]):
     def deal(self, now: float, peers: Iterable[int], rested_s: float = 0.0) -> tuple[list[C], float]:
         """Queue what the paths toward these peers have room for. Call it when a connection has moved.
 
-        A leaf that was looked at within `rested_s` is passed over.
+        With `rested_s` it is a routine look, which passes over a leaf that was looked at so lately.
         Returns the connections that were given something, and when to call again at the latest.
         """
         given: dict[C, None] = {}
         queues = map(self._queues.get, dict.fromkeys(map(self._leaf, peers)))
-        dues = [queue.deal(now, given) for queue in queues if queue and queue.dealt_at + rested_s <= now]
+        dues = [queue.deal(now, given) for queue in queues if queue and queue.worth_a_look(now, rested_s)]
         # In the order of the leaves, all senders would start on the same rack.
         order = self._random.sample(list(given), len(given)) if len(dues) > 1 else list(given)
         return order, min(dues, default=math.inf)
@@ -186,7 +188,7 @@ class _LeafQueue(Generic[C]):
         self._messages: dict[_Message, None] = {}
         self._again: list[_Chunk] = []  # Overdue, and waiting for another lane.
         self._left_bytes, self._turn = 0, 0.0
-        self.dealt_at = -math.inf
+        self._dealt_at, self._all_full = -math.inf, False
 
     def follow(self, weights: Counter[SpinePath], rule: PathRule, first: int) -> None:
         self.weights, self._rule, paths = weights, rule, list(weights)
@@ -211,7 +213,8 @@ class _LeafQueue(Generic[C]):
         self._byte_s = description.packet_s(description.slowest_mbit) / description.packet_bytes
         # Two chunks fill a path: what its cables hold, and a packet on each of four links.
         cables_bytes = description.delay_s * description.slowest_mbit * 1e6 / 8
-        self._busy_bytes = int(cables_bytes / 2) + 2 * description.packet_bytes
+        busy_bytes = int(cables_bytes / 2) + 2 * description.packet_bytes
+        self._busy_bytes = max(busy_bytes, self._wiring.least_chunk_bytes)
 
     def add(self, message: _Message) -> None:
         self._messages[message] = None
@@ -229,12 +232,17 @@ class _LeafQueue(Generic[C]):
             lane.transits = [each for each in lane.transits if each.chunk.outbox is not outbox]
             lane.connections = {transit.connection: None for transit in lane.transits}
 
+    def worth_a_look(self, now: float, rested_s: float) -> bool:
+        """While every path is full, the first to have room says so itself."""
+        return now >= self._dealt_at + (DEAF_LOOK_S if rested_s and self._all_full else rested_s)
+
     def deal(self, now: float, given: dict[C, None]) -> float:
-        self.dealt_at = now
+        self._dealt_at = now
         for lane in self._lanes.values():
             if lane.transits:
                 self._settle(lane, now)
         used = [lane for lane in self._lanes.values() if lane.share]
+        open_lanes = len(used)
         due_at, late = self._oldest()
         if late and due_at <= now:
             self._again += [each.chunk for each in late.transits if each.sent_at > late.given_up_at]
@@ -247,13 +255,14 @@ class _LeafQueue(Generic[C]):
             if ahead and ahead[0].sent_at <= lane.given_up_at:
                 used.remove(lane)
             elif self._full(lane, ahead):
+                open_lanes -= 1
                 used = [each for each in used if each is not lane and self._rule.work_conserving]
             elif not self._straggles(lane) and (chunk := self._take_again(deaf) or self._cut(lane, deaf)):
                 given[self._send(lane, chunk, now)] = None
             else:
                 used.remove(lane)
-        waiting = self._messages or self._again
-        return min(self._oldest()[0], now + lanes.LONGEST_WAIT_S / 8 if waiting else math.inf)
+        self._all_full, waiting = not open_lanes, self._messages or self._again
+        return min(self._oldest()[0], now + DEAF_LOOK_S if waiting else math.inf)
 
     def _settle(self, lane: _PathLane, now: float) -> None:
         arrived: dict[ChunkCarrier, int] = {}

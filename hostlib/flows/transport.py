@@ -37,6 +37,7 @@ from switchsum.hostlib.flows.posting import Batch, Poster
 
 REDIAL_S = 0.02
 DEAL_S = 0.02  # No event tells of an acknowledgement, so the dispatcher looks this often.
+LEAST_CHUNK_BYTES = 64 << 10  # A chunk wakes both ends twice, which costs as much as copying this.
 HOUSEKEEPING_S = 0.25
 START_GRACE_S = 5.0  # Ranks start to listen at nearly the same time; a refusal after this means "left".
 GREETING_S = 30.0
@@ -55,7 +56,7 @@ class Transport:
 
         self._context, self._adaptive = context, context.description.adaptive
         self._poster = Poster(
-            context, Wiring(self._connection, self.changed.notify_all, self.counters, DEAL_S)
+            context, Wiring(self._connection, self.changed.notify_all, self.counters, DEAL_S, LEAST_CHUNK_BYTES)
         )
         self._lanes, self._dispatcher = self._poster.lanes, self._poster.dispatcher
         self._started_at = time.monotonic()

@@ -160,7 +160,7 @@ class Engine(RankDriver):
                 tick_at = self._tick(now)
                 if channel.detour:
                     channel.detour.look()
-                    tick_at = now + LOOK_EVERY_S
+                    tick_at = now + LOOK_EVERY_S if core.busy else tick_at
             if core.moving:
                 due_at = self._move(streaming, now, tick_at)
             else:  # A short call is mostly such turns, and every rank waits for the slowest.
@@ -177,7 +177,7 @@ class Engine(RankDriver):
                     self._hear(channel.receive(), channel.ended)
                 else:
                     os.eventfd_read(self._waker)
-                    tick_at = min(tick_at, now + TICK_S)
+                    tick_at = min(tick_at, now + (LOOK_EVERY_S if channel.detour else TICK_S))
             self._complete()
 
     def _move(self, streaming: Streaming, now: float, tick_at: float) -> float:

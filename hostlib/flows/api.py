@@ -14,6 +14,7 @@ import numpy as np
 from switchsum.hostlib.errors import ArgumentError, DeadlineError, PeerError, RuleError, SwitchsumError
 from switchsum.hostlib.flows import collectives
 from switchsum.hostlib.flows.context import Context, FlowTransport, Observer
+from switchsum.hostlib.flows.dispatch import Outbox
 from switchsum.hostlib.flows.framing import FlowMessage, checked_rank, sendable
 from switchsum.hostlib.flows.transport import Transport
 
@@ -167,19 +168,23 @@ class Flows:
             self._raise_if_lost([*unwritten, *filter(transport.silent, lacking)])
             return unwritten | lacking or [transport.mailbox.take(source, tag) for source in senders]
 
+        unsent = [connection for connection, _ in receipts]
         try:
             shown = tag if shown_tag is None else shown_tag
             call = (
                 CALLS.get(shown)
                 or f"{'recv' if not batch else 'exchange' if senders else 'send'}(tag={shown})"
             )
-            return self._wait(call, attempt, timeout)
-        except BaseException:
-            with transport.changed:
-                for connection, _ in receipts:
-                    if connection.peer not in transport.lost:
-                        connection.detach()
-            raise
+            messages = self._wait(call, attempt, timeout)
+            # A connection has now given the kernel all of it. An outbox may hold a send buffer's worth.
+            unsent = [each for each in unsent if isinstance(each, Outbox)]
+            return messages
+        finally:
+            if unsent:
+                with transport.changed:
+                    for connection in unsent:
+                        if connection.peer not in transport.lost:
+                            connection.detach()
 
     def _post(self, batch: list[tuple[int, FlowMessage]]) -> Sequence[tuple[Any, int]]:
         transport, rank = self._transport, self._context.rank

@@ -62,9 +62,13 @@ class Outbox:
     written_bytes: int = SEND_BUFFER_BYTES
     owed: int = 0  # Messages still to be cut, and chunks that have yet to arrive.
     serials: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    borrowed: list[_Message] = field(default_factory=list)  # Those that still read the caller's array.
 
     def detach(self) -> None:
-        """What was queued is a copy already."""
+        """Copy what has yet to be cut, since the caller is about to have its array back."""
+        while self.borrowed:
+            message = self.borrowed.pop()
+            message.rest = memoryview(bytes(message.rest))
 
 
 @dataclass(eq=False)
@@ -80,7 +84,7 @@ class _Message:
 class _Chunk:
     outbox: Outbox
     header: bytes
-    payload: memoryview
+    payload: bytes  # A copy, since it may be sent again after the call has returned.
     length: int  # Of both.
     arrived: bool = False
 
@@ -144,15 +148,14 @@ class Dispatcher(Generic[C]):
         return {peer for peer in peers if self._leaf(peer) in routed}
 
     def post(self, batch: list[tuple[int, int, framing.FlowMessage]]) -> list[tuple[Outbox, int]]:
-        """Take copies of these messages, each with its peer and its number."""
+        """Take these messages, each with its peer and its number. Their arrays are read until `detach`."""
         receipts = {}
         # Unshuffled, all senders would start on the same receiver.
         for peer, number, message in self._random.sample(batch, len(batch)):
             outbox = self._outboxes.setdefault(peer, Outbox(peer))
-            payload = memoryview(bytes(framing.bytes_of(message.array)))
-            self._queues[self._leaf(peer)].add(
-                _Message(outbox, number, framing.pack_envelope(message), payload)
-            )
+            payload = framing.bytes_of(message.array)
+            outbox.borrowed.append(_Message(outbox, number, framing.pack_envelope(message), payload))
+            self._queues[self._leaf(peer)].add(outbox.borrowed[-1])
             receipts[outbox] = outbox.queued_bytes = outbox.queued_bytes + len(payload)
         return list(receipts.items())
 
@@ -340,7 +343,8 @@ class _LeafQueue(Generic[C]):
         header = framing.PIECE.pack(
             message.number, message.offset, length, next(outbox.serials), len(envelope)
         )
-        chunk = _Chunk(outbox, header + envelope, message.rest[:length], len(header) + len(envelope) + length)
+        payload = bytes(message.rest[:length])
+        chunk = _Chunk(outbox, header + envelope, payload, len(header) + len(envelope) + length)
         message.rest, message.offset = message.rest[length:], message.offset + length
         lane.message = message if message.rest else self._messages.pop(message)
         self._left_bytes -= length

@@ -55,7 +55,9 @@ def _burst_bytes(fabric: Fabric, link: LinkName) -> int:
 def port_settings(fabric: Fabric, end: LinkEnd, offloads: bool) -> dict[str, Any]:
     """For a port of the embedded switch. A leaf holds both directions' delay of a host's link."""
     state, buffer_bytes = fabric.links[end.link], fabric.buffer_bytes(end.link)
-    train_bytes = min(max(LEAST_TRAIN_BYTES, _burst_bytes(fabric, end.link)), buffer_bytes // 2)
+    # On a link that was slowed, a whole train would arrive long before its time.
+    least_bytes = 0 if 0 < state.mbit < LEAST_MBIT else LEAST_TRAIN_BYTES
+    train_bytes = min(max(least_bytes, _burst_bytes(fabric, end.link)), buffer_bytes // 2)
     return {
         "mbit": state.mbit,
         "buffer_bytes": buffer_bytes,

@@ -96,7 +96,7 @@ class LabSettings(LabOptions):
     def prepare(self) -> None:
         """Check the files that the settings name, and compile the user's program if it has changed."""
         program = prepare_program(self.program)
-        self.ack_queue(program, has_queues=False)
+        self.ack_queue(program.expedites_acks, has_queues=False)
         if self.pcap:
             try:
                 os.makedirs(self.pcap, exist_ok=True)

@@ -64,7 +64,7 @@ class VirtualFabric:
         self._links = Fabric.of(
             topology, slack_s=0, host_delay_s=in_hosts_s, hash_seed=options.hash_seed, seed=seed
         )
-        ack_priority = options.ack_queue(program, has_queues=True)
+        ack_priority = options.ack_queue(program.expedites_acks, has_queues=True)
         self._links = dataclasses.replace(self._links, joins_peers=joins_peers, ack_priority=ack_priority)
         network = self.network = EventNetwork(
             2 * len(topology.switches) + len(topology.hosts), draw.getrandbits(64)

@@ -51,7 +51,7 @@ def running(settings: ControllerSettings) -> Iterator[Controller]:
     fabric, slots = Fabric.of(topology, **FabricOptions.given_in(settings)), settings.slots(topology)
     policy, state = load_policy(settings.policy), settings.state.absolute()
     program = p4src.load(None if settings.program is None else Path(settings.program))
-    ack_priority = settings.ack_queue(program, has_queues=False)
+    ack_priority = settings.ack_queue(program.expedites_acks, has_queues=False)
     fabric = dataclasses.replace(fabric, joins_peers=program.joins_peers, ack_priority=ack_priority)
     if policy.design != "switchsum" and not program.has_baselines:
         raise BadRequest(f"--policy {settings.policy} needs the table baselines, which --program lacks")

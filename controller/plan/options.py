@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from switchsum.controller.errors import BadRequest
-from switchsum.p4src import Program
 from switchsum.p4src.layout import SLOTS
 from switchsum.topologies.model import MAX_DELAY_MS, MAX_MBIT, MAX_MTU, MAX_QUEUE_KB, MIN_MTU, Link, Topology
 
@@ -118,11 +117,11 @@ class FabricOptions:
     def slots(self, topology: Topology) -> int:
         return int(_first(self.switch_slots, topology.switch_slots, DEFAULT_SLOTS))
 
-    def ack_queue(self, program: Program, has_queues: bool) -> int:
-        """`ack_priority`, or its default. `has_queues` says that the switches are known to have two."""
-        if self.ack_priority and not program.expedites_acks:
+    def ack_queue(self, has_table: bool, has_queues: bool) -> int:
+        """`ack_priority`, or else 1 if the program has the table for it and the switches a second queue."""
+        if self.ack_priority and not has_table:
             raise self.error("--ack-priority needs the table acknowledgements, which --program lacks")
-        return int(_first(self.ack_priority, has_queues and program.expedites_acks))
+        return int(_first(self.ack_priority, has_queues and has_table))
 
     def settle(self, topology: Topology, default_mbit: float = 0) -> Topology:
         """The topology with every link's figures filled in. Settling it again changes nothing.

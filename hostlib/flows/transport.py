@@ -56,7 +56,8 @@ class Transport:
 
         self._context, self._adaptive = context, context.description.adaptive
         self._poster = Poster(
-            context, Wiring(self._connection, self.changed.notify_all, self.counters, DEAL_S, LEAST_CHUNK_BYTES)
+            context,
+            Wiring(self._connection, self.changed.notify_all, self.counters, DEAL_S, LEAST_CHUNK_BYTES),
         )
         self._lanes, self._dispatcher = self._poster.lanes, self._poster.dispatcher
         self._started_at = time.monotonic()

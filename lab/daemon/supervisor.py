@@ -250,7 +250,8 @@ def _controller_command(settings: LabSettings, directory: LabDirectory) -> list[
     words = [sys.executable, "-P", "-m", "switchsum.controller", str(topology_file)]
     words.append(f"--state={directory.state}")
     given = FabricOptions.given_in(settings, [] if settings.program_seeds_loss() else ["seed"])
-    given["ack_priority"] = settings.ack_queue(prepare_program(settings.program), settings.switch != "bmv2")
+    has_table = prepare_program(settings.program).expedites_acks
+    given["ack_priority"] = settings.ack_queue(has_table, has_queues=settings.switch != "bmv2")
     words += [f"{flag(name)}={value}" for name, value in given.items()]
     for index, switch in enumerate(settings.topology.switches):
         words.append(f"--grpc={switch.name}={switches.grpc_address(index)}")

@@ -68,6 +68,31 @@ def test_a_seed_that_cannot_reach_the_loss_says_so(switch, options, warned, tmp_
     assert ("does not reach the injected loss" in caplog.text) is warned
 
 
+@pytest.mark.parametrize(
+    ("given", "has_table", "has_queues", "queue"),
+    [
+        (None, True, True, 1),
+        (None, True, False, 0),
+        (None, False, True, 0),
+        (0, True, True, 0),
+        (3, True, False, 3),
+    ],
+)
+def test_acknowledgements_get_a_queue_of_their_own_only_where_there_is_one(
+    given, has_table, has_queues, queue
+):
+    assert LabOptions(ack_priority=given).ack_queue(has_table, has_queues) == queue
+
+
+def test_a_priority_that_cannot_be_had_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(LabUsageError, match="table acknowledgements"):
+        LabOptions(ack_priority=1).ack_queue(has_table=False, has_queues=True)
+    (tmp_path / "simple_switch_grpc").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(LabUsageError, match="one queue a port"):
+        Lab(PLAIN, ack_priority=1)
+
+
 def test_auto_takes_bmv2_only_when_it_is_there(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert (Lab().switch, Lab().link_mbit) == ("embedded", 200)

@@ -3,6 +3,7 @@
 import dataclasses
 import socket
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -120,3 +121,51 @@ def test_a_narrow_path_gets_short_packets_until_it_is_wide_again(mode):
         shortest, *others = segments_after_a_send(uneven)
         assert shortest <= 1460 < min(others)
         assert min(segments_after_a_send(even)) > 1460
+
+
+def test_an_array_is_the_callers_again_before_most_of_it_has_been_cut(monkeypatch):
+    write, blocked = connections.OutgoingConnection.write, [True]
+    monkeypatch.setattr(connections.OutgoingConnection, "write", lambda self: blocked or write(self))
+    with loopback_ranks(2, "adaptive") as (sender, receiver):
+        array = ARRAY.copy()
+        sender.send(array, 1)
+        array[:] = -1
+        blocked.clear()
+        assert np.array_equal(receiver.recv(0), ARRAY)
+
+
+def test_a_routine_look_passes_over_a_leaf_whose_paths_are_all_full():
+    pipes, counters = {}, Counter()
+    wiring = Wiring(lambda _, ports, __: pipes.setdefault(ports, Pipe(0)), None, counters, TICK_S, 50_000)
+    dispatcher = Dispatcher(FakeContext(0, describe(4, "adaptive")), wiring)
+    dispatcher.consult([1], 0)
+    dispatcher.post([(1, 0, framing.FlowMessage(0, ARRAY))])
+    assert len(dispatcher.deal(0, [1])[0]) == 3
+    assert all(50_000 < pipe.queued_bytes < 52_000 for pipe in pipes.values())
+    for pipe in pipes.values():
+        pipe.arrived = pipe.queued_bytes
+    assert dispatcher.deal(0.1, [1], rested_s=0.01)[0] == []
+    assert len(dispatcher.deal(0.1, [1])[0]) == 3
+
+
+def test_a_piece_that_trickles_in_shows_progress_before_it_would_wake_the_reader(monkeypatch):
+    write, allowed = connections.OutgoingConnection.write, [5000]
+
+    def write_what_is_allowed(connection):
+        if not allowed:
+            write(connection)
+        while allowed and connection._queue and connection.written_bytes < allowed[0]:
+            count = connection.socket.send(connection._queue[0][: allowed[0] - connection.written_bytes])
+            connection.written_bytes += count
+            if rest := connection._queue.popleft()[count:]:
+                connection._queue.appendleft(rest)
+
+    monkeypatch.setattr(connections.OutgoingConnection, "write", write_what_is_allowed)
+    with loopback_ranks(2, "ecmp") as (sender, receiver), ThreadPoolExecutor() as pool:
+        sending = pool.submit(sender.send, ARRAY, 1)
+        for allowed[0] in (5000, 5001):
+            eventually(lambda: receiver._transport.bytes_moved() == allowed[0])
+        assert [each.wakes_at_bytes for each in receiver._transport._incoming] == [connections.WAKE_BYTES]
+        allowed.clear()
+        assert np.array_equal(receiver.recv(0), ARRAY)
+        sending.result()

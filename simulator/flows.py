@@ -71,6 +71,9 @@ class _Sender:
     def feedback(self) -> Feedback:
         return self.connection.feedback()
 
+    def detoured(self) -> bool:
+        return self.connection.detoured()
+
     def detach(self) -> None:
         """What was queued is a copy already."""
 

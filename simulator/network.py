@@ -33,6 +33,7 @@ _FUNCTIONS = {
     "connection_open": "p puuuuuu",
     "connection_close": "u p",
     "connection_progress": "u p",
+    "connection_detour": "u p",
     "connection_adapt": "- pu",
     "connection_feedback": "- pp",
     "capture_open": "p p",
@@ -115,6 +116,9 @@ class StreamConnection:
         counts = (ctypes.c_uint64 * 4)()
         self._network.library.connection_feedback(self._handle, counts)
         return Feedback(0.0, counts[0] / PS_A_SECOND, *counts[1:])
+
+    def detoured(self) -> bool:
+        return bool(self._handle and self._network.library.connection_detour(self._handle))
 
     def progress(self) -> int:
         """How many segments have been acknowledged."""

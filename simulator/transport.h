@@ -252,6 +252,7 @@ EXPORT u64 connection_close(Connection *c) {
 }
 
 EXPORT u64 connection_progress(const Connection *c) { return c->lowest; }
+EXPORT u64 connection_detour(const Connection *c) { return c->detour; }
 EXPORT void connection_adapt(Connection *c, u64 timeouts) { c->moves_after = timeouts; }
 
 /* Gives the round trip, and the segments delivered, marked and lost since the last call, as a `Detour` does. */

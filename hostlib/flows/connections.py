@@ -136,6 +136,9 @@ class OutgoingConnection:
     def feedback(self) -> Feedback:
         return self.detour.feedback() if self.detour and self.established else Feedback()
 
+    def detoured(self) -> bool:
+        return bool(self.detour and self.detour.taken)
+
     def stalled(self) -> bool:
         """Whether the kernel waits in vain for an acknowledgement, and has nothing new to send."""
         if self._queue or self.written_bytes <= self._acknowledged_bytes or self._held_bytes(SIOCOUTQNSD):

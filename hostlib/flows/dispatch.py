@@ -37,6 +37,7 @@ class ChunkCarrier(lanes.Carrier, Protocol):
     def drained(self) -> bool: ...
     def arrived_bytes(self) -> int: ...
     def feedback(self) -> Feedback: ...
+    def detoured(self) -> bool: ...
 
 
 C = TypeVar("C", bound=ChunkCarrier)
@@ -209,7 +210,9 @@ class _LeafQueue(Generic[C]):
         for lane, news in zip(listed, feedback, strict=True):
             for connection in lane.connections:
                 news.add(connection.feedback())
-            lane.connections = {transit.connection: None for transit in lane.transits}
+            # Asking is what ends a detour. One that was left on would fail the path's next trial.
+            detoured = [connection for connection in lane.connections if connection.detoured()]
+            lane.connections = dict.fromkeys((*(each.connection for each in lane.transits), *detoured))
         for lane, share in zip(listed, self._rule.update(feedback), strict=True):
             lane.share = share and max(share, LEAST_SHARE)
         self._round_trip_s, self._consulted_at = description.round_trip_s, now

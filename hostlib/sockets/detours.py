@@ -63,6 +63,10 @@ class Detour:
             connection.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1)
         self._seen = self._reported = self._info()._replace(state=0)
 
+    @property
+    def taken(self) -> bool:
+        return bool(self._tos)
+
     def look(self) -> None:
         seen, info = self._seen, self._info()
         self._seen = info

@@ -39,6 +39,9 @@ class Pipe:
     def feedback(self):
         return Feedback()
 
+    def detoured(self):
+        return False
+
 
 def ticks_to_send(rate_of, peers=(1,), awaited=None):
     """`rate_of(peer, spine)` is the rate of each connection. Returns the time, and the bytes queued."""

@@ -50,6 +50,8 @@ def with_accelerate() -> float:
         accelerator.backward(loss)
         optimizer.step()
     last = accelerator.gather(loss.detach()).mean().item()
+    # Gloo's threads need the GIL to free the last call's tensors, and its teardown joins them holding it.
+    accelerator.wait_for_everyone()
     accelerator.end_training()
     return last
 

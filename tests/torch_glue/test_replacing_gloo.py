@@ -26,6 +26,7 @@ ASKS_FOR_GLOO = """
     dist.monitored_barrier(dist.new_group(backend="gloo"))
     dist.all_to_all_single(torch.empty(20_000), torch.ones(20_000))
     dist.all_reduce(torch.ones(2000), dist.ReduceOp.MAX, groups[1])
+    dist.barrier()  # Gloo aborts if Python exits while its threads still free that tensor.
     print(json.dumps([alone, values[0].item(), [[g.name(), dist.get_backend(g)] for g in groups]]))
 """
 

@@ -63,6 +63,7 @@ def test_split_and_spray_load_uplinks_evenly_and_ecmp_collides(lab, pool, admit,
         measured = fabric.measure(lab, pool, tenants, pattern, size)
         assert measured.correct
         assert sum(measured.loads.values()) > 12 * size  # The traffic did cross the spines.
+        assert [link for link in lab.controller.status()["links"] if link["sick"]] == []
         imbalance[pattern] = measured.imbalance
     print(imbalance)
     if mode == "ecmp":

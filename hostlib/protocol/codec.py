@@ -78,9 +78,9 @@ class Codec:
         self._block = words * WORD_BYTES // self._element_bytes
         self._fraction_bits = self.precision - 1 - ranks.bit_length()
         self._lane, self._signed = _LANE_TYPES[self.precision]
-        self.address = 0 if self.precision > 32 or (self._short and ranks == 2) else array.plain_address()
+        self.address = 0 if self._short or self.precision > 32 else array.plain_address()
         self._kernel = kernel.LIBRARY if self.address else None
-        self.direct = bool(self._kernel) and not self._short  # C can code a fragment where its values lie.
+        self.direct = bool(self._kernel)  # Whether C can code a fragment where its values lie.
         self.scan_step = (
             (KERNEL_SCAN_ELEMENTS if self._kernel else SCAN_ELEMENTS) // self._block * self._block
         )
@@ -123,9 +123,9 @@ class Codec:
         # A coarse lane could round the very largest floats up to infinity.
         highest = limits.maxexp - (self._fraction_bits <= limits.nmant)
         if self._kernel:
-            block, first = 1 if self._short else self._block, self.address + 4 * start
-            found = bytearray(EXPONENT.itemsize * -((start - stop) // block))
-            self._kernel.scan(first, stop - start, block, highest, kernel.pointer_to(found))
+            found = bytearray(EXPONENT.itemsize * -((start - stop) // self._block))
+            first = self.address + 4 * start
+            self._kernel.scan(first, stop - start, self._block, highest, kernel.pointer_to(found))
             return bytes(found)
         values = self.array.read(start, stop, self._work) if self._short else self._largest(start, stop)
         with np.errstate(invalid="ignore"):
@@ -244,9 +244,7 @@ class Codec:
     def encode(self, chunk: Chunk, payloads: np.ndarray) -> None:
         values = self._read(chunk)
         if self._kernel and chunk.exponents is not None:
-            arguments = self._kernel_arguments(payloads, chunk.exponents)
-            values = _padded(values, chunk.exponents.shape) if self._short else values
-            self._kernel.encode(values.ctypes.data, values.size, *arguments)
+            self._kernel.encode(values.ctypes.data, *self._kernel_arguments(chunk, payloads, chunk.exponents))
             return
         if chunk.mode != wire.LANES:
             target = payloads.view(wire.FLOAT_MODES[chunk.mode][0])
@@ -274,8 +272,7 @@ class Codec:
     def decode(self, chunk: Chunk, payloads: np.ndarray) -> None:
         if self._kernel and chunk.exponents is not None:
             arguments = (
-                chunk.stop - chunk.start,
-                *self._kernel_arguments(payloads, chunk.exponents),
+                *self._kernel_arguments(chunk, payloads, chunk.exponents),
                 self._ranks,
                 self._divisor,
             )
@@ -300,12 +297,9 @@ class Codec:
                     values[chunk.exponents == NEGATIVE_ZERO] = -0.0
             self._write(chunk, values)
 
-    def _kernel_arguments(self, payloads: np.ndarray, exponents: np.ndarray) -> tuple[int, ...]:
-        """C has one exponent for each row, so a short array's rows are single lanes."""
-        width, lane = payloads.shape[1], self._element_bytes
-        assert not self._short or (payloads.flags.c_contiguous and exponents.flags.c_contiguous)
-        rows = (lane, 1) if self._short else (payloads.strides[0], width // lane)
-        return (payloads.ctypes.data, *rows, self.precision, exponents.ctypes.data, self._fraction_bits)
+    def _kernel_arguments(self, chunk: Chunk, payloads: np.ndarray, exponents: np.ndarray) -> tuple[int, ...]:
+        rows = (payloads.ctypes.data, payloads.strides[0], payloads.shape[1] // self._element_bytes)
+        return (chunk.stop - chunk.start, *rows, self.precision, exponents.ctypes.data, self._fraction_bits)
 
     def _join_limbs(self, lanes: np.ndarray) -> np.ndarray:
         """Sums wrap around, as NumPy's do."""

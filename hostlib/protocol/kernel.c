@@ -35,17 +35,9 @@ static inline uint32_t rounded(double value) {
     return (uint32_t)bits;
 }
 
-enum { ALL_ZERO = INT16_MIN, NEGATIVE_ZERO = ALL_ZERO, POSITIVE_ZERO, AS_FLOATS = INT16_MAX };
+enum { ALL_ZERO = INT16_MIN, AS_FLOATS = INT16_MAX };
 
-/* Quicker than ldexp, which a short array would call for each value. Only zeros have exponents out of range. */
-static inline double two_to(int64_t exponent) {
-    uint64_t bits = exponent < -1022 || exponent > 1023 ? 0 : (uint64_t)(exponent + 1023) << 52;
-    double power;
-    memcpy(&power, &bits, sizeof power);
-    return power;
-}
-
-/* Each block's exponent, as it is sent. Above `highest` it travels as floats. A short array's blocks are values. */
+/* Each block's exponent, as it is sent. A block with one above `highest` travels as floats. */
 VECTORISED void scan(const int32_t *restrict values, int64_t count, int64_t block, int64_t highest, lane16 *restrict out) {
     for (; count > 0; count -= block, values += block) {
         int64_t length = count < block ? count : block;
@@ -55,10 +47,10 @@ VECTORISED void scan(const int32_t *restrict values, int64_t count, int64_t bloc
             most = magnitude > most ? magnitude : most;
         }
         float largest;
-        int exponent, zero = block > 1 ? ALL_ZERO : *values < 0 ? NEGATIVE_ZERO : POSITIVE_ZERO;
+        int exponent;
         memcpy(&largest, &most, sizeof most);
         frexpf(largest, &exponent);
-        *out++ = WIRE16((uint16_t)(!isfinite(largest) || exponent > highest ? AS_FLOATS : largest ? exponent : zero));
+        *out++ = WIRE16((uint16_t)(!isfinite(largest) || exponent > highest ? AS_FLOATS : largest ? exponent : ALL_ZERO));
     }
 }
 
@@ -68,7 +60,7 @@ VECTORISED void encode(const float *restrict values, int64_t count, uint8_t *res
     uint32_t bias = UINT32_C(1) << fraction_bits;
     for (; count > 0; count -= lanes, values += lanes, row += stride) {
         int64_t length = count < lanes ? count : lanes, i;
-        double scale = two_to(fraction_bits - *exponents++);
+        double scale = ldexp(1, fraction_bits - *exponents++);
         if (lane_bits == 32) {
             lane32 *out = (lane32 *)row;
             for (i = 0; i < length; i++) out[i] = WIRE32(rounded(values[i] * scale) + bias);
@@ -94,8 +86,7 @@ VECTORISED void decode(float *restrict values, int64_t count, const uint8_t *res
     uint32_t bias = (uint32_t)ranks << fraction_bits;
     for (; count > 0; count -= lanes, values += lanes, row += stride) {
         int64_t length = count < lanes ? count : lanes;
-        int32_t exponent = *exponents++;
-        double scale = exponent == NEGATIVE_ZERO ? -0.0 : two_to(exponent - fraction_bits);
+        double scale = ldexp(1, *exponents++ - fraction_bits);
         if (lane_bits == 32) {
             DECODE((int32_t)(WIRE32(((const lane32 *)row)[i]) - bias))
         } else {

@@ -121,6 +121,7 @@ def test_the_exponent_scan_covers_a_long_array_in_parts():
 
 
 @pytest.mark.skipif(kernel.LIBRARY is None, reason="the C kernel was not built")
+@pytest.mark.parametrize("exponents", ["each block"], indirect=True)
 @seeded
 @given(seeds, st.sampled_from([1, 3, 8]), st.sampled_from([16, 32]), st.sampled_from(["sum", "mean"]))
 def test_the_c_kernel_gives_numpys_bytes(seed, ranks, precision, op):
@@ -130,8 +131,6 @@ def test_the_c_kernel_gives_numpys_bytes(seed, ranks, precision, op):
     arrays = list((random.uniform(-1, 1, (ranks, length)) * 10.0**powers).astype("f4"))
     if seed % 4 == 0:  # Many of these fall halfway between two lanes.
         arrays = list(np.ldexp(random.integers(-(2**13), 2**13, (ranks, length)), -13).astype("f4"))
-    for array in arrays:
-        array[::7], array[3::7], array[5::7] = -0.0, 0.0, random.choice([-0.0, 0.0, 1.0])
     arrays[-1][-1] = random.choice([np.nan, 0, 1])
 
     def packets_and_result():

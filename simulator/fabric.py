@@ -40,8 +40,9 @@ class CableEnd(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(program: p4src.Program) -> tuple[Bmv2Program, bool, bool, bool]:
-    return Bmv2Program(program.json_path), program.seeds_loss, program.counts_marks, program.joins_peers
+def _parsed(program: p4src.Program) -> tuple[Bmv2Program, bool, bool, bool, bool]:
+    abilities = (program.seeds_loss, program.counts_marks, program.joins_peers, program.expedites_acks)
+    return Bmv2Program(program.json_path), *abilities
 
 
 class VirtualFabric:
@@ -56,7 +57,7 @@ class VirtualFabric:
         model: HostModel,
     ) -> None:
         self.topology = topology
-        parsed, seeds_loss, self._marks_at_enqueue, joins_peers = _parsed(program)
+        parsed, seeds_loss, self._marks_at_enqueue, joins_peers, expedites_acks = _parsed(program)
         draw = random.Random(options.seed or 0)
         slowest_mbit = min(_shaped(link.mbit) for link in topology.links if not topology.is_uplink(link))
         in_hosts_s = (2 * model.delay_us + model.coalescing_us(slowest_mbit)) / 1e6
@@ -64,7 +65,7 @@ class VirtualFabric:
         self._links = Fabric.of(
             topology, slack_s=0, host_delay_s=in_hosts_s, hash_seed=options.hash_seed, seed=seed
         )
-        ack_priority = options.ack_queue(program.expedites_acks, has_queues=True)
+        ack_priority = options.ack_queue(expedites_acks, has_queues=True)
         self._links = dataclasses.replace(self._links, joins_peers=joins_peers, ack_priority=ack_priority)
         network = self.network = EventNetwork(
             2 * len(topology.switches) + len(topology.hosts), draw.getrandbits(64)

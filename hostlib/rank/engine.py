@@ -165,7 +165,8 @@ class Engine(RankDriver):
                 due_at = self._move(streaming, now, tick_at)
             else:  # A short call is mostly such turns, and every rank waits for the slowest.
                 due_at = now if core.prepare() else tick_at
-            if backlogged != (backlogged := channel.backlogged):
+            if backlogged != channel.backlogged:
+                backlogged = not backlogged
                 waiter.modify(control, select.POLLIN | (select.POLLOUT if backlogged else 0))
             for descriptor, _ in waiter.poll(1000 * max(0.0, due_at - time.monotonic())):
                 if descriptor == results:

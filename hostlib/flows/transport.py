@@ -37,7 +37,7 @@ from switchsum.hostlib.flows.posting import Batch, Poster
 
 REDIAL_S = 0.02
 DEAL_S = 0.02  # No event tells of an acknowledgement, so the dispatcher looks this often.
-LEAST_CHUNK_BYTES = 64 << 10  # A chunk wakes both ends twice, which costs as much as copying this.
+LEAST_CHUNK_BYTES = 64 << 10  # A chunk wakes both ends about twice, however short it is.
 HOUSEKEEPING_S = 0.25
 START_GRACE_S = 5.0  # Ranks start to listen at nearly the same time; a refusal after this means "left".
 GREETING_S = 30.0

@@ -88,7 +88,11 @@ def _in_array(codec: Codec, chunk: Chunk, exponents: np.ndarray, wanted: bool) -
         if chunk.scattered
         else np.arange(4 * chunk.start, 4 * chunk.stop, length)
     )
-    places["source"], places["exponent"] = offsets + codec.address, exponents[:, 0]
+    places["source"] = offsets + codec.address
+    if codec.short:
+        places["each"] = offsets // 2 + codec.exponents_address
+    else:
+        places["exponent"] = exponents[:, 0]
     if wanted:
         places["target"] = offsets + codec.output_address
     return places

@@ -128,7 +128,7 @@ class RankCore:
         """Take what has come to the rank's result port, and what has landed in `tables`."""
         for packet in packets:
             any(worker.table.land(packet) for worker in self.workers)
-        for worker in self.workers:
+        for worker in self.workers if self.peers.exchanges else self.workers[:1]:
             worker.receive((), now)
 
     def deadline(self, now: float) -> float:
@@ -186,7 +186,7 @@ class RankCore:
 
     def _awaits_memory(self, collective: Collective, index: int) -> bool:
         """Its values mean nothing until an earlier collective on the same memory is complete."""
-        if not collective.memory or collective.exponents:
+        if not collective.memory or collective.exponents or not (self._agreed or self._opening or index):
             return False
         earlier = (*self._agreed, *self._opening, *self._submitted[:index])
         return any(

@@ -49,7 +49,7 @@ class Chunk(NamedTuple):
     fragments: int
     words: int
     mode: int
-    exponents: np.ndarray | None  # A row a fragment, with one column or with one for each lane.
+    exponents: np.ndarray | None  # A row of one for each fragment. In a short array, its values' own.
     scattered: Sequence[int] = ()  # Where each fragment starts, if blocks of zeros lie between them.
 
 
@@ -68,17 +68,17 @@ class Codec:
             raise ArgumentError(f"precision applies to floats; {array.type} is always summed exactly")
         self.array, self.op = array, op
         self._ranks, self._words = ranks, words
-        self._short = array.size <= SHORT_VALUES
+        self.short = array.size <= SHORT_VALUES
         self._work: type[np.generic] = _WORK_TYPES[array.type].type
         self._work_bytes = _WORK_TYPES[array.type].itemsize
-        crowded = self._short and ranks > NARROW_RANKS and array.type == "float32"
+        crowded = self.short and ranks > NARROW_RANKS and array.type == "float32"
         self.precision = int(precision or (32 if self._work is np.float32 and not crowded else 64))
         # An integer is cut into 32-bit limbs, each in a 64-bit lane.
         self._element_bytes = 2 * self._work_bytes if self._integer else self.precision // 8
         self._block = words * WORD_BYTES // self._element_bytes
         self._fraction_bits = self.precision - 1 - ranks.bit_length()
         self._lane, self._signed = _LANE_TYPES[self.precision]
-        self.address = 0 if self._short or self.precision > 32 else array.plain_address()
+        self.address = 0 if self.precision > 32 else array.plain_address()
         self._kernel = kernel.LIBRARY if self.address else None
         self.direct = bool(self._kernel)  # Whether C can code a fragment where its values lie.
         self.scan_step = (
@@ -97,6 +97,11 @@ class Codec:
         bits = {"lane_bits": self.precision, "fraction_bits": self._fraction_bits}
         return {"ranks": self._ranks, "divisor": self._divisor, **bits}
 
+    @property
+    def exponents_address(self) -> int:
+        """Of those that `chunks` was given."""
+        return self._agreed.ctypes.data
+
     def redirect(self, output: FlatArray, start: int) -> None:
         """Leave the array alone, and write the sum's elements from `start` on to `output`."""
         self._output, self._output_start = output, start
@@ -109,7 +114,7 @@ class Codec:
 
     def scan(self) -> Iterator[bytes]:
         """This rank's exponent for each block, or each value of a short array, a part at a time."""
-        if self._integer and self._short:
+        if self._integer and self.short:
             return
         for start in range(0, self.array.size, self.scan_step):
             yield self._exponents(start, min(start + self.scan_step, self.array.size))
@@ -122,17 +127,21 @@ class Codec:
         limits = _LIMITS[self.array.type]
         # A coarse lane could round the very largest floats up to infinity.
         highest = limits.maxexp - (self._fraction_bits <= limits.nmant)
+        if self._kernel and self.short:
+            found = bytearray(EXPONENT.itemsize * (stop - start))
+            self._kernel.scan_each(self.address + 4 * start, stop - start, highest, kernel.pointer_to(found))
+            return bytes(found)
         if self._kernel:
             found = bytearray(EXPONENT.itemsize * -((start - stop) // self._block))
             first = self.address + 4 * start
             self._kernel.scan(first, stop - start, self._block, highest, kernel.pointer_to(found))
             return bytes(found)
-        values = self.array.read(start, stop, self._work) if self._short else self._largest(start, stop)
+        values = self.array.read(start, stop, self._work) if self.short else self._largest(start, stop)
         with np.errstate(invalid="ignore"):
             exponents = np.frexp(values)[1]
             exponents[(exponents > highest) | ~np.isfinite(values)] = AS_FLOATS
-            exponents[values == 0] = POSITIVE_ZERO if self._short else ALL_ZERO
-            if self._short:
+            exponents[values == 0] = POSITIVE_ZERO if self.short else ALL_ZERO
+            if self.short:
                 exponents[(values == 0) & np.signbit(values)] = NEGATIVE_ZERO
         return exponents.astype(EXPONENT).tobytes()
 
@@ -151,11 +160,11 @@ class Codec:
         """
         start, stop = (0, self.array.size) if span is None else (span.start, span.stop)
         aligned = min(stop, start + -start % self._block)
-        alike = not (self._short or self._integer or _ZERO_BYTES in agreed or _FLOATS_BYTES in agreed)
-        exponents = np.frombuffer(agreed, EXPONENT)
+        alike = not (self._integer or (_ZERO_BYTES in agreed and not self.short) or _FLOATS_BYTES in agreed)
+        exponents = self._agreed = np.frombuffer(agreed, EXPONENT)  # Kept, since C may read them there.
         for first, last in ((start, aligned), (aligned, stop)):
             if first < last and alike:
-                own = exponents[first // self._block : -(-last // self._block), None].astype(np.int32)
+                own = self._exponents_of(exponents, first, last)
                 yield from self._cut(range(first, last), self._element_bytes, wire.LANES, own, most)
             elif first < last:
                 yield from self._chunks(exponents, first, last, most)
@@ -163,7 +172,7 @@ class Codec:
     def skip_zeros(self, agreed: bytes, span: range | None = None) -> int:
         """Write the sum of the blocks that `chunks` leaves out, and count their elements."""
         start, stop = (0, self.array.size) if span is None else (span.start, span.stop)
-        if self._short or _ZERO_BYTES not in agreed:
+        if self.short or _ZERO_BYTES not in agreed:
             return 0
         zero = np.frombuffer(agreed, EXPONENT) == ALL_ZERO
         edges = np.flatnonzero(np.diff(zero, prepend=False, append=False)) * self._block
@@ -176,27 +185,30 @@ class Codec:
         """The elements begin at a block's start, or lie within one block."""
         block = self._block
         begin, end = start // block, -(-stop // block)
-        if not self._short:
-            largest = agreed[begin:end].astype(np.int32)
-            exponents = largest[:, None]
+        if not self.short:
+            largest = agreed[begin:end]
         elif self._integer:
-            largest = exponents = np.zeros(end - begin, np.int32)
+            largest = np.zeros(end - begin, np.int32)
         else:
             largest = _padded(agreed[begin * block : end * block], (end - begin, block)).max(axis=1)
-            exponents = _padded(agreed[start:stop].astype(np.int32), (end - begin, block))
         as_floats = largest == AS_FLOATS
         edges = np.flatnonzero(as_floats[1:] != as_floats[:-1]) + 1
         for first, last in pairwise([0, *edges.tolist(), end - begin]):
             span = range(start + first * block, min(start + last * block, stop))
-            own = None if self._integer else exponents[first:last]
+            own = None if self._integer else self._exponents_of(agreed, span.start, span.stop)
             if as_floats[first]:
                 form = (f">f{self._work_bytes}", self.op)
                 mode = next(mode for mode, known in wire.FLOAT_MODES.items() if known == form)
                 yield from self._cut(span, self._work_bytes, mode, None, min(most, CHUNK_FRAGMENTS))
-            elif self._short or (live := largest[first:last] != ALL_ZERO).all():
+            elif self.short or (live := largest[first:last] != ALL_ZERO).all():
                 yield from self._cut(span, self._element_bytes, wire.LANES, own, most)
             else:
                 yield from self._cut_sparse(span, live, own, most)
+
+    def _exponents_of(self, agreed: np.ndarray, start: int, stop: int) -> np.ndarray:
+        if self.short:
+            return agreed[start:stop]
+        return agreed[start // self._block : -(-stop // self._block), None].astype(np.int32)
 
     def _cut(
         self, span: range, element_bytes: int, mode: int, exponents: np.ndarray | None, most: int
@@ -209,10 +221,10 @@ class Codec:
                 end, words = start + fragments * each, self._words
             else:
                 end, words, fragments = stop, -(-(stop - start) * element_bytes // WORD_BYTES), 1
-            lanes = words * WORD_BYTES // element_bytes
-            part = None if exponents is None else exponents[done : done + fragments, :lanes]
+            count = end - start if self.short else fragments
+            part = None if exponents is None else exponents[done : done + count]
             yield Chunk(start, end, fragments, words, mode, part)
-            start, done = end, done + fragments
+            start, done = end, done + count
 
     def _cut_sparse(
         self, span: range, live: np.ndarray, exponents: np.ndarray | None, most: int
@@ -243,7 +255,7 @@ class Codec:
 
     def encode(self, chunk: Chunk, payloads: np.ndarray) -> None:
         values = self._read(chunk)
-        if self._kernel and chunk.exponents is not None:
+        if self._kernel and chunk.exponents is not None and not self.short:
             self._kernel.encode(values.ctypes.data, *self._kernel_arguments(chunk, payloads, chunk.exponents))
             return
         if chunk.mode != wire.LANES:
@@ -257,20 +269,24 @@ class Codec:
             )
             return
         with np.errstate(all="ignore"):
-            scaled = _times_two_to(_padded(values, target.shape), self._fraction_bits - chunk.exponents)
+            shifts = self._fraction_bits - self._rows(chunk.exponents, target.shape)
+            scaled = _times_two_to(_padded(values, target.shape), shifts)
             lanes = self._round(scaled).view(self._lane)
         lanes += self._lane.type(1 << self._fraction_bits)
         target[...] = lanes
 
+    def _rows(self, exponents: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return _padded(exponents.astype(np.int32), shape) if self.short else exponents
+
     def _round(self, scaled: np.ndarray) -> np.ndarray:
         """To nearest, except that a pair rounds to odd, which makes its sum the correctly rounded one."""
-        if self._short and self._ranks == 2 and self.precision >= 8 * self._work_bytes:
+        if self.short and self._ranks == 2 and self.precision >= 8 * self._work_bytes:
             below = np.floor(scaled)
             return below.astype(self._signed) | (below != scaled)
         return np.rint(scaled, out=scaled).astype(self._signed)
 
     def decode(self, chunk: Chunk, payloads: np.ndarray) -> None:
-        if self._kernel and chunk.exponents is not None:
+        if self._kernel and chunk.exponents is not None and not self.short:
             arguments = (
                 *self._kernel_arguments(chunk, payloads, chunk.exponents),
                 self._ranks,
@@ -288,13 +304,12 @@ class Codec:
                 values = payloads.view(wire.FLOAT_MODES[chunk.mode][0])
             else:
                 lanes = payloads.view(self._lane.newbyteorder(">")).astype(self._lane)
-                values = (
-                    self._join_limbs(lanes)
-                    if chunk.exponents is None
-                    else self._scale(lanes, chunk.exponents)
-                )
-                if self._short and chunk.exponents is not None:
-                    values[chunk.exponents == NEGATIVE_ZERO] = -0.0
+                if chunk.exponents is None:
+                    values = self._join_limbs(lanes)
+                else:
+                    values = self._scale(lanes, exponents := self._rows(chunk.exponents, lanes.shape))
+                    if self.short:
+                        values[exponents == NEGATIVE_ZERO] = -0.0
             self._write(chunk, values)
 
     def _kernel_arguments(self, chunk: Chunk, payloads: np.ndarray, exponents: np.ndarray) -> tuple[int, ...]:

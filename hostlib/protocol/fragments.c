@@ -10,6 +10,8 @@ enum { RESULT = 2, REPLY = 3, BITMAP_BYTES = 32, MAX_WORDS = 32 };
 
 void encode(const float *, int64_t, uint8_t *, int64_t, int64_t, int64_t, const int32_t *, int64_t);
 void decode(float *, int64_t, const uint8_t *, int64_t, int64_t, int64_t, const int32_t *, int64_t, int64_t, int64_t);
+void encode_each(const float *, int64_t, uint8_t *, int64_t, int64_t, const uint16_t *, int64_t, int64_t);
+void decode_each(float *, int64_t, const uint8_t *, int64_t, const uint16_t *, int64_t, int64_t, int64_t);
 
 static uint64_t get64(const uint8_t *at) { return be64toh(*(uint64_t *)memcpy(&(uint64_t){0}, at, 8)); }
 static void put64(uint8_t *at, uint64_t value) { memcpy(at, &(uint64_t){htobe64(value)}, 8); }
@@ -24,7 +26,10 @@ void write_gradient(const FragmentTable *table, uint64_t fragment, uint8_t *pack
     put64(header + FRAGMENT, fragment);
     if (!place->source) return;
     header[WORDS] = place->words, header[MODE] = place->mode;
-    if (place->lane_bits)
+    if (place->each)
+        encode_each((float *)place->source, place->length / 4, payload, lanes(place), place->lane_bits, place->each,
+                    place->fraction_bits, place->ranks);
+    else if (place->lane_bits)
         encode((float *)place->source, place->length / 4, payload, 0, lanes(place), place->lane_bits, &place->exponent,
                place->fraction_bits);
     else
@@ -42,7 +47,10 @@ int land(FragmentTable *table, const uint8_t *packet, uint64_t size) {
     uint64_t words = place->target ? place->words : 0;
     if (place->awaited != fragment + 1 || (fragment >= table->sent_below && !is_own(table, place))) return 0;
     if (header[WORDS] != words || size != table->prefix_bytes + HEADER_BYTES + words * WORD_BYTES) return 0;
-    if (words && place->lane_bits)
+    if (words && place->each)
+        decode_each((float *)place->target, place->length / 4, header + HEADER_BYTES, place->lane_bits, place->each,
+                    place->fraction_bits, place->ranks, place->divisor);
+    else if (words && place->lane_bits)
         decode((float *)place->target, place->length / 4, header + HEADER_BYTES, 0, lanes(place), place->lane_bits,
                &place->exponent, place->fraction_bits, place->ranks, place->divisor);
     else if (words)

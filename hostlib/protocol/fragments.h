@@ -10,7 +10,8 @@ typedef struct {
     uint64_t awaited;        /* The fragment's number plus one, until its result has landed. */
     uint8_t *source, *target; /* Of the gradient's payload and the result's. NULL for a packet that has none. */
     uint8_t *given;           /* What the owner of a copy answers with. */
-    uint32_t length;          /* The bytes at each. */
+    const uint16_t *each;     /* In a short array, each value's exponent, in place of `exponent`. */
+    uint32_t length;          /* The bytes at `source`, `target` and `given`. */
     uint32_t turn;            /* Picks the path. */
     int32_t exponent;
     uint16_t owner, ranks, divisor;

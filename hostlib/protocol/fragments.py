@@ -23,6 +23,7 @@ class FragmentPlace(NamedTuple):
     source: int = 0
     target: int = 0
     given: int = 0
+    each: int = 0
     length: int = 0
     turn: int = 0
     exponent: int = 0
@@ -38,7 +39,7 @@ class FragmentPlace(NamedTuple):
         return np.array([self], PLACE).repeat(count)
 
 
-PLACE = np.dtype({"names": FragmentPlace._fields, "formats": list("QQQQIIiHHHBBBB")}, align=True)
+PLACE = np.dtype({"names": FragmentPlace._fields, "formats": list("QQQQQIIiHHHBBBB")}, align=True)
 
 
 class Landed(NamedTuple):

@@ -1,4 +1,4 @@
-/* The codec's three loops for float32, each in one pass. kernel.py loads this where it could be built,
+/* The codec's three loops for float32, each in one pass, and again for short arrays. kernel.py loads this where it could be built,
  * and codec.py has the same arithmetic in NumPy: both give the same bits. */
 
 #include <math.h>
@@ -35,7 +35,7 @@ static inline uint32_t rounded(double value) {
     return (uint32_t)bits;
 }
 
-enum { ALL_ZERO = INT16_MIN, AS_FLOATS = INT16_MAX };
+enum { ALL_ZERO = INT16_MIN, NEGATIVE_ZERO = ALL_ZERO, POSITIVE_ZERO, AS_FLOATS = INT16_MAX };
 
 /* Each block's exponent, as it is sent. A block with one above `highest` travels as floats. */
 VECTORISED void scan(const int32_t *restrict values, int64_t count, int64_t block, int64_t highest, lane16 *restrict out) {
@@ -74,7 +74,7 @@ VECTORISED void encode(const float *restrict values, int64_t count, uint8_t *res
 }
 
 /* A power of two divides exactly, so it is folded into the scale. */
-#define DECODE(sum)                                                                      \
+#define DECODE(sum, scale)                                                               \
     if (divisor & (divisor - 1))                                                         \
         for (int64_t i = 0; i < length; i++) values[i] = (sum) / (double)divisor * scale; \
     else                                                                                 \
@@ -88,9 +88,62 @@ VECTORISED void decode(float *restrict values, int64_t count, const uint8_t *res
         int64_t length = count < lanes ? count : lanes;
         double scale = ldexp(1, *exponents++ - fraction_bits);
         if (lane_bits == 32) {
-            DECODE((int32_t)(WIRE32(((const lane32 *)row)[i]) - bias))
+            DECODE((int32_t)(WIRE32(((const lane32 *)row)[i]) - bias), scale)
         } else {
-            DECODE((int16_t)(WIRE16(((const lane16 *)row)[i]) - bias))
+            DECODE((int16_t)(WIRE16(((const lane16 *)row)[i]) - bias), scale)
         }
     }
+}
+
+/* In a short array each value has its own exponent. These take them as they are sent, and code one row. */
+
+static inline double two_to(int64_t power) {
+    uint64_t bits = (uint64_t)(1023 + power) << 52;
+    return *(double *)memcpy(&(double){0}, &bits, sizeof bits);
+}
+
+/* Those of the zeros are beyond a double's range, and any other scales a zero as well. */
+static inline int64_t exponent_of(uint16_t sent) {
+    int16_t exponent = (int16_t)WIRE16(sent);
+    return exponent > POSITIVE_ZERO ? exponent : 0;
+}
+
+VECTORISED void scan_each(const float *restrict values, int64_t count, int64_t highest, lane16 *restrict out) {
+    for (int64_t i = 0; i < count; i++) {
+        double wide = values[i]; /* A subnormal float is a normal double. */
+        uint64_t bits;
+        memcpy(&bits, &wide, sizeof bits);
+        int64_t biased = bits >> 52 & 0x7ff, zero = POSITIVE_ZERO - (int64_t)(bits >> 63);
+        out[i] = WIRE16((uint16_t)(biased - 1022 > highest ? AS_FLOATS : biased ? biased - 1022 : zero));
+    }
+}
+
+VECTORISED void encode_each(const float *restrict values, int64_t count, uint8_t *restrict row, int64_t lanes,
+                            int64_t lane_bits, const lane16 *exponents, int64_t fraction_bits, int64_t ranks) {
+    uint32_t bias = UINT32_C(1) << fraction_bits;
+    int64_t i = 0;
+#define SCALED ((float)(values[i] * two_to(fraction_bits - exponent_of(exponents[i]))))
+    if (lane_bits == 32) {
+        lane32 *out = (lane32 *)row;
+        if (ranks == 2) /* A pair rounds to odd. */
+            for (; i < count; i++) out[i] = WIRE32((rounded(floorf(SCALED)) | (floorf(SCALED) != SCALED)) + bias);
+        for (; i < count; i++) out[i] = WIRE32(rounded(SCALED) + bias);
+        for (; i < lanes; i++) out[i] = WIRE32(bias);
+    } else {
+        lane16 *out = (lane16 *)row;
+        for (; i < count; i++) out[i] = WIRE16((uint16_t)(rounded(SCALED) + bias));
+        for (; i < lanes; i++) out[i] = WIRE16((uint16_t)bias);
+    }
+}
+
+VECTORISED void decode_each(float *restrict values, int64_t length, const uint8_t *restrict row, int64_t lane_bits,
+                            const lane16 *exponents, int64_t fraction_bits, int64_t ranks, int64_t divisor) {
+    uint32_t bias = (uint32_t)ranks << fraction_bits;
+#define SCALE two_to(exponent_of(exponents[i]) - fraction_bits)
+    if (lane_bits == 32) {
+        DECODE((int32_t)(WIRE32(((const lane32 *)row)[i]) - bias), SCALE)
+    } else {
+        DECODE((int16_t)(WIRE16(((const lane16 *)row)[i]) - bias), SCALE)
+    }
+    for (int64_t i = 0; i < length; i++) values[i] = (int16_t)WIRE16(exponents[i]) == NEGATIVE_ZERO ? -0.0f : values[i];
 }

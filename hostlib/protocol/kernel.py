@@ -15,12 +15,13 @@ def _load() -> ctypes.CDLL | None:
         library = ctypes.PyDLL(found.origin)
     except OSError:
         return None
-    if not hasattr(library, "scan"):  # An editable install that was built from older sources.
+    if not hasattr(library, "scan_each"):  # An editable install that was built from older sources.
         return None
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     chunk = (pointer, number, pointer, number, number, number, pointer, number)
     for function, arguments in (
         (library.scan, (pointer, number, number, number, pointer)),
+        (library.scan_each, (pointer, number, number, pointer)),
         (library.encode, chunk),
         (library.decode, (*chunk, number, number)),
         (library.write_gradient, (pointer, number, pointer)),

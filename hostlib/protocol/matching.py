@@ -38,12 +38,12 @@ def agree(openings: Sequence[Opening], members: Sequence[int] = ()) -> tuple[Mes
             return _agree_on_lengths(openings, members)
         if openings[0].message.get("inline"):
             return {"type": "go"}, inline.combine([opening.data for opening in openings])
-        largest = np.frombuffer(openings[0].data, EXPONENT).copy()
+        largest = np.frombuffer(openings[0].data, EXPONENT).astype(np.int16)
     except (KeyError, TypeError, ValueError) as error:
         return _mismatch(f"a rank's opening message is malformed: {error}")
     for opening in openings[1:]:
         np.maximum(largest, np.frombuffer(opening.data, EXPONENT), out=largest)
-    return {"type": "go", "exchange": openings[0].message.get("exchange")}, largest.tobytes()
+    return {"type": "go", "exchange": openings[0].message.get("exchange")}, largest.astype(EXPONENT).tobytes()
 
 
 def _agree_on_lengths(openings: Sequence[Opening], members: Sequence[int]) -> tuple[Message, bytes]:
@@ -65,6 +65,8 @@ def _threads_out_of_step(messages: Sequence[Message]) -> str:
             f"two threads of {name_ranks(racing)} are in {messages[0]['collective']} at once, in no set order"
         )
     callers = {rank: message["caller"] for rank, message in enumerate(messages) if "caller" in message}
+    if not callers:
+        return ""
     firsts = {thread: (rank, process) for rank, (process, thread, _) in reversed(callers.items())}
     for rank, (process, thread, named_threads) in callers.items():
         for other in named_threads:

@@ -18,9 +18,11 @@ LENGTHS = struct.Struct("!II")  # Of a message's JSON, and of the raw bytes afte
 
 Message = dict[str, Any]
 
+_ENCODER = json.JSONEncoder(check_circular=False)
+
 
 def pack_message(message: Message, data: bytes) -> bytes:
-    text = json.dumps(message).encode()
+    text = _ENCODER.encode(message).encode()
     return LENGTHS.pack(len(text), len(data)) + text + data
 
 

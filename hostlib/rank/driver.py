@@ -124,12 +124,12 @@ class RankDriver(ABC):
     def submit(self, collective: Collective, names: CallNames | None = None) -> CallFuture:
         future = collective.future = self._future(collective.name)
         future.set_running_or_notify_cancel()  # The other ranks count on it, so it cannot be cancelled.
-        with self._lock:
-            self.check()
-            future.call = (names or self._names).next(collective.stream)
-            self.core.submit(collective)
-            self._wake()
+        self._enqueue(collective, names or self._names)
         return future
+
+    def call(self, collective: Collective) -> Any:
+        """Submit it, and wait for its result."""
+        return self.submit(collective).result()
 
     def track(self, wait: Wait | None, payload_bytes: int = 0) -> None:
         """Add a call that something else carries, and forget those that are over."""
@@ -174,6 +174,13 @@ class RankDriver(ABC):
 
     @abstractmethod
     def _close(self) -> None: ...
+
+    def _enqueue(self, collective: Collective, names: CallNames) -> None:
+        with self._lock:
+            self.check()
+            collective.future.call = names.next(collective.stream)
+            self.core.submit(collective)
+            self._wake()
 
     def _goes_on(self) -> bool:
         farewell = self._farewell  # Read first: a fault that came before it must not be missed.

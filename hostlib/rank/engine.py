@@ -36,6 +36,32 @@ STREAM_WINDOW, STREAM_S = 16, 0.04  # The least in flight for C to keep a window
 AWAITED_IN_C = 3  # Fewer results come in so few turns that the call would cost more than it saves.
 
 
+class _Latch:
+    """Stands in for the future of a blocking call. A real one adds a sixth to the cost of a barrier."""
+
+    call: str
+    _result: Any = None
+    _error: BaseException | None = None
+
+    def __init__(self) -> None:
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def set_result(self, result: Any) -> None:
+        self._result = result
+        self._pending.release()
+
+    def set_exception(self, error: BaseException) -> None:
+        self._error = error
+        self._pending.release()
+
+    def result(self) -> Any:
+        self._pending.acquire()
+        if self._error:
+            raise self._error
+        return self._result
+
+
 class Engine(RankDriver):
     """Only the engine's thread touches the sockets."""
 
@@ -95,6 +121,11 @@ class Engine(RankDriver):
 
     def caller(self) -> Caller | None:
         return streams.caller()
+
+    def call(self, collective: Collective) -> Any:
+        latch = collective.future = _Latch()
+        self._enqueue(collective, self._names)
+        return latch.result()
 
     def abandon(self) -> None:
         """Let go of the sockets, or the parent's death would go unnoticed."""
@@ -183,11 +214,13 @@ class Engine(RankDriver):
 
     def _move(self, streaming: Streaming, now: float, tick_at: float) -> float:
         """One turn while fragments are under way. Returns when the next is due."""
+        core = self.core
         self._transmit(now)
-        if self.core.prepare() or self._stream(streaming, now):
+        many = core.peers.exchanges or core.data.in_flight >= AWAITED_IN_C
+        if core.prepare() or (many and self._stream(streaming, now)):
             return now
-        due_at = min(tick_at, self.core.deadline(now))
-        if (nap_s := min(self._nap_s(), due_at - now)) > 0:
+        due_at = min(tick_at, core.deadline(now))
+        if many and (nap_s := min(self._nap_s(), due_at - now)) > 0:
             time.sleep(nap_s)
         return due_at
 

@@ -257,6 +257,9 @@ class RankGroup(Job):
         future.add_done_callback(self._unfinished.discard)
         return future
 
+    def _finish(self, collective: Collective) -> Any:
+        return self._submit(collective).result()
+
     def _leave(self, why: str | None) -> None:
         self._closed = True
         for future in list(self._unfinished) if why is None and not self._engine.in_callback else ():

@@ -141,6 +141,9 @@ class Operations(ABC):
     def _submit(self, collective: Collective) -> CallFuture:
         return self._engine.submit(collective)
 
+    def _finish(self, collective: Collective) -> Any:
+        return self._engine.call(collective)
+
     def _start(self, collective: Collective) -> CallFuture:
         self._address(collective)
         return self._submit(collective)
@@ -151,10 +154,9 @@ class Operations(ABC):
         self._address(collective)
         self._blocked.add(collective)
         try:
-            collective.racing = bool(collective.memory) and any(
-                other is not collective and (other.name, other.stream) == (collective.name, collective.stream)
-                for other in list(self._blocked)
-            )
-            return self._submit(collective).result()
+            if collective.memory and len(self._blocked) > 1:
+                others = [(other.name, other.stream) for other in self._blocked - {collective}]
+                collective.racing = (collective.name, collective.stream) in others
+            return self._finish(collective)
         finally:
             self._blocked.remove(collective)

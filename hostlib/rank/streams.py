@@ -14,8 +14,7 @@ from switchsum.hostlib.protocol.messages import MAIN_STREAM
 
 _current = contextvars.ContextVar("switchsum.stream", default=MAIN_STREAM)
 _PROCESS = os.urandom(4).hex()
-_MAIN_THREAD = "MainThread"
-_INTERCHANGEABLE = ("switchsum", "ThreadPoolExecutor", "Dummy", "asyncio_")
+_INTERCHANGEABLE = ("MainThread", "switchsum", "ThreadPoolExecutor", "Dummy", "asyncio_")
 
 
 @contextlib.contextmanager
@@ -40,8 +39,7 @@ def checked(name: object) -> str:
 
 def caller() -> Caller | None:
     """The calling thread, if this process has others with names that could be told apart across ranks."""
-    names = [thread.name for thread in threading.enumerate()]
-    others = [name for name in names if name != _MAIN_THREAD and not name.startswith(_INTERCHANGEABLE)]
+    others = [thread.name for thread in threading.enumerate() if not thread.name.startswith(_INTERCHANGEABLE)]
     if not others:
         return None
     return Caller(f"{_PROCESS}-{os.getpid()}", threading.current_thread().name, others)

@@ -15,6 +15,8 @@ _TCP_RTO_MAX_MS, _TCP_RTO_MIN_US = 44, 45  # Linux 6.15 and later.
 KEEPALIVE_S = 2
 VANISHED_S = 24 * 3600  # Links come back, and a rank that waits has a deadline of its own.
 
+_DECODER = json.JSONDecoder()  # `json.loads` takes three times as long over a short message.
+
 
 class Channel:
     """Never blocks: `send` queues what the socket will not take, and `flush` tries again."""
@@ -75,7 +77,7 @@ class Channel:
             if end > min(self.limit_bytes, len(self._incoming)):
                 break
             try:
-                message = json.loads(self._incoming[LENGTHS.size : middle])
+                message = _DECODER.raw_decode(self._incoming[LENGTHS.size : middle].decode())[0]
             except (ValueError, RecursionError):
                 message = None
             if not isinstance(message, dict) or "type" not in message:

@@ -56,6 +56,8 @@ class Chunk(NamedTuple):
 class Codec:
     """One array's encoding. Payloads are uint8 matrices with one row a fragment."""
 
+    _agreed: np.ndarray  # The exponents last given to `chunks`. C reads a short array's from here.
+
     def __init__(self, array: FlatArray, ranks: int, words: int, op: str, precision: int | None) -> None:
         if op not in OPERATIONS:
             raise ArgumentError(f"op is {op!r}; expected 'sum' or 'mean'")
@@ -99,7 +101,6 @@ class Codec:
 
     @property
     def exponents_address(self) -> int:
-        """Of those that `chunks` was given."""
         return self._agreed.ctypes.data
 
     def redirect(self, output: FlatArray, start: int) -> None:
@@ -161,7 +162,7 @@ class Codec:
         start, stop = (0, self.array.size) if span is None else (span.start, span.stop)
         aligned = min(stop, start + -start % self._block)
         alike = not (self._integer or (_ZERO_BYTES in agreed and not self.short) or _FLOATS_BYTES in agreed)
-        exponents = self._agreed = np.frombuffer(agreed, EXPONENT)  # Kept, since C may read them there.
+        exponents = self._agreed = np.frombuffer(agreed, EXPONENT)
         for first, last in ((start, aligned), (aligned, stop)):
             if first < last and alike:
                 own = self._exponents_of(exponents, first, last)

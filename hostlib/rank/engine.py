@@ -15,7 +15,7 @@ from typing import Any
 from switchsum.hostlib.flows.context import Context
 from switchsum.hostlib.flows.transport import Transport
 from switchsum.hostlib.protocol import kernel
-from switchsum.hostlib.protocol.collectives import Caller
+from switchsum.hostlib.protocol.collectives import Caller, Collective
 from switchsum.hostlib.protocol.messages import Message
 from switchsum.hostlib.protocol.timers import BUSY_MACHINE
 from switchsum.hostlib.rank import streams
@@ -37,7 +37,7 @@ AWAITED_IN_C = 3  # Fewer results come in so few turns that the call would cost 
 
 
 class _Latch:
-    """Stands in for the future of a blocking call. A real one adds a sixth to the cost of a barrier."""
+    """Stands in for a blocking call's future. Nobody else sees that, and a real one slows a short call."""
 
     call: str
     _result: Any = None

@@ -15,7 +15,7 @@ _TCP_RTO_MAX_MS, _TCP_RTO_MIN_US = 44, 45  # Linux 6.15 and later.
 KEEPALIVE_S = 2
 VANISHED_S = 24 * 3600  # Links come back, and a rank that waits has a deadline of its own.
 
-_DECODER = json.JSONDecoder()  # `json.loads` takes three times as long over a short message.
+_DECODER = json.JSONDecoder()  # `json.loads` spends most of its time around a short message.
 
 
 class Channel:

@@ -22,7 +22,7 @@ seeds = st.integers(0, 2**32)
 @pytest.fixture(scope="module", autouse=True, params=["each block", "each value"])
 def exponents(request):
     with block_exponents() if request.param == "each block" else nullcontext():
-        yield
+        yield request.param
 
 
 def reduce(arrays, **options):
@@ -121,23 +121,26 @@ def test_the_exponent_scan_covers_a_long_array_in_parts():
 
 
 @pytest.mark.skipif(kernel.LIBRARY is None, reason="the C kernel was not built")
-@pytest.mark.parametrize("exponents", ["each block"], indirect=True)
 @seeded
-@given(seeds, st.sampled_from([1, 3, 8]), st.sampled_from([16, 32]), st.sampled_from(["sum", "mean"]))
-def test_the_c_kernel_gives_numpys_bytes(seed, ranks, precision, op):
+@given(seeds, st.sampled_from([1, 2, 3, 8]), st.sampled_from([16, 32]), st.sampled_from(["sum", "mean"]))
+def test_the_c_kernel_gives_numpys_bytes(exponents, seed, ranks, precision, op):
     random = np.random.default_rng(seed)
     length = random.integers(1, 900)
-    powers = np.clip(random.uniform(-48, 40) + random.uniform(-3, 3, (ranks, length)), -46, 38.5)
+    spread = random.choice([3, 3, 80])
+    powers = np.clip(random.uniform(-48, 40) + random.uniform(-spread, spread, (ranks, length)), -46, 38.5)
     arrays = list((random.uniform(-1, 1, (ranks, length)) * 10.0**powers).astype("f4"))
     if seed % 4 == 0:  # Many of these fall halfway between two lanes.
         arrays = list(np.ldexp(random.integers(-(2**13), 2**13, (ranks, length)), -13).astype("f4"))
+    for array in arrays:
+        array[1:4] = np.array([-0.0, 0.0, random.choice([-0.0, 0.0])])[: length - 1]
     arrays[-1][-1] = random.choice([np.nan, 0, 1])
 
     def packets_and_result():
         network = Network(ranks)
         return network.allreduce(arrays, op=op, precision=precision, words=2)[0].tobytes(), network.log
 
-    with mock.patch.object(kernel.LIBRARY, "scan", wraps=kernel.LIBRARY.scan) as scan:
+    name = "scan" if exponents == "each block" else "scan_each"
+    with mock.patch.object(kernel.LIBRARY, name, wraps=getattr(kernel.LIBRARY, name)) as scan:
         with_kernel = packets_and_result()
     assert scan.called
     with mock.patch.object(kernel, "LIBRARY", None):

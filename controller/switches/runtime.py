@@ -40,6 +40,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),  # Or a new channel would inherit the last one's back-off.
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.max_metadata_size", 1 << 20),  # A failed batch reports on each of its updates.
+    ("SingleThreadedUnaryStream", 1),  # Or each read of counters would start a thread.
 )
 # A switch that loses power or its cable closes nothing, so an idle connection is probed. Which of the two
 # timeouts applies depends on gRPC's version.
@@ -244,7 +245,9 @@ class Connection:
 
     def _replies(self, request: bytes, timeout_s: float | None = None) -> bytes:
         with self._errors("answer a read"):
-            return b"".join(self._read(self._read_head + request, timeout=timeout_s or self._timeout_s))
+            replies = b"".join(self._read(self._read_head + request, timeout=timeout_s or self._timeout_s))
+        self._heard = True
+        return replies
 
     def _parse_entries(self, replies: bytes) -> Entries:
         return dict(map(self._schema.entry, p4runtime_pb2.ReadResponse.FromString(replies).entities))

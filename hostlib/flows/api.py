@@ -13,8 +13,8 @@ import numpy as np
 
 from switchsum.hostlib.errors import ArgumentError, DeadlineError, PeerError, RuleError, SwitchsumError
 from switchsum.hostlib.flows import collectives
+from switchsum.hostlib.flows.chunks import Outbox
 from switchsum.hostlib.flows.context import Context, FlowTransport, Observer
-from switchsum.hostlib.flows.dispatch import Outbox
 from switchsum.hostlib.flows.framing import FlowMessage, checked_rank, sendable
 from switchsum.hostlib.flows.transport import Transport
 

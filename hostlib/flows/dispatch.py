@@ -6,38 +6,36 @@ before, and a chunk that is overdue is sent again on another path. The receiver 
 
 from __future__ import annotations
 
-import itertools
 import math
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from switchsum.hostlib.description import JobDescription, SpinePath
 from switchsum.hostlib.flows import framing, lanes
+from switchsum.hostlib.flows.chunks import (
+    ChunkCarrier,
+    FlowChunk,
+    Outbox,
+    PathLane,
+    QueuedMessage,
+    Transit,
+    chunk_length,
+)
 from switchsum.hostlib.flows.context import Context
 from switchsum.hostlib.flows.paths import MIN_PIECE_BYTES
 from switchsum.hostlib.protocol.feedback import Feedback
 from switchsum.hostlib.protocol.path_rules import SLOWER, PathRule
 from switchsum.hostlib.user_rules import load_path_rule
 
-SEND_BUFFER_BYTES = 4 << 20  # A `send` returns once no more than this is left to send, as under Linux.
 LEAST_SHARE = 1e-6
-CHUNKS_A_PATH = 16  # Of what is left, so chunks shrink toward the end, and the paths finish together.
+LONG_CHUNK = 4  # Times the driver's least chunk, for a path that keeps up.
+LOOKS_A_CHUNK = 4  # Routine ones, in the time that a chunk takes.
 DEAF_LOOK_S = lanes.LONGEST_WAIT_S / 8
 OVERDUE, OVERDUE_ALONE = 4, 16  # Times what a chunk takes, if others have arrived since it left, and if not.
-
-
-class ChunkCarrier(lanes.Carrier, Protocol):
-    queued_bytes: int
-
-    def enqueue(self, *buffers: bytes | memoryview) -> None: ...
-    def drained(self) -> bool: ...
-    def arrived_bytes(self) -> int: ...
-    def feedback(self) -> Feedback: ...
-    def detoured(self) -> bool: ...
 
 
 C = TypeVar("C", bound=ChunkCarrier)
@@ -52,78 +50,6 @@ class Wiring(Generic[C]):
     counters: Counter[str]
     least_wait_s: float = 0.0  # Before which no chunk is overdue.
     least_chunk_bytes: int = 0  # Shorter ones are not worth their CPU, unless the batch is short.
-
-
-@dataclass(eq=False)
-class Outbox:
-    """What goes to one peer. A caller waits on it as it would on a connection."""
-
-    peer: int
-    queued_bytes: int = 0
-    written_bytes: int = SEND_BUFFER_BYTES
-    owed: int = 0  # Messages still to be cut, and chunks that have yet to arrive.
-    serials: Iterator[int] = field(default_factory=lambda: itertools.count(1))
-    borrowed: list[_Message] = field(default_factory=list)  # Those that still read the caller's array.
-
-    def detach(self) -> None:
-        """Copy what has yet to be cut, since the caller is about to have its array back."""
-        while self.borrowed:
-            message = self.borrowed.pop()
-            message.rest = memoryview(bytes(message.rest))
-
-
-@dataclass(eq=False)
-class _Message:
-    outbox: Outbox
-    number: int
-    envelope: bytes
-    rest: memoryview
-    offset: int = 0
-
-
-@dataclass(eq=False)
-class _Chunk:
-    outbox: Outbox
-    header: bytes
-    payload: bytes  # A copy, since it may be sent again after the call has returned.
-    length: int  # Of both.
-    arrived: bool = False
-
-
-class _Transit(NamedTuple):
-    chunk: _Chunk
-    connection: ChunkCarrier
-    end: int  # In the connection's stream.
-    sent_at: float
-
-
-@dataclass(eq=False)
-class _PathLane:
-    """One path to one leaf."""
-
-    ports: tuple[int, ...]
-    slowness: float = 1.0  # As the controller has it. It only shortens chunks and packets.
-    share: float = 0.0
-    transits: list[_Transit] = field(default_factory=list)
-    connections: dict[ChunkCarrier, None] = field(default_factory=dict)  # Those that may have feedback.
-    message: _Message | None = None  # It keeps to one, and so to one connection, for as long as it can.
-    turn: float = 0.0  # When it took its last chunk, in the virtual time of fair queueing.
-    length: int = 0  # Of that chunk.
-    pace_s: float = 0.0  # What the last one to arrive took.
-    arrived_at: float = -math.inf
-    given_up_at: float = -math.inf  # What it was given until then has been sent again.
-
-    @property
-    def awaited(self) -> _Transit | None:
-        """The oldest that has not been given up."""
-        for transit in self.transits:
-            if transit.sent_at > self.given_up_at:
-                return transit
-        return None
-
-    @property
-    def next_turn(self) -> float:
-        return self.turn + self.length / self.share
 
 
 class Dispatcher(Generic[C]):
@@ -155,7 +81,7 @@ class Dispatcher(Generic[C]):
         for peer, number, message in self._random.sample(batch, len(batch)):
             outbox = self._outboxes.setdefault(peer, Outbox(peer))
             payload = framing.bytes_of(message.array)
-            outbox.borrowed.append(_Message(outbox, number, framing.pack_envelope(message), payload))
+            outbox.borrowed.append(QueuedMessage(outbox, number, framing.pack_envelope(message), payload))
             self._queues[self._leaf(peer)].add(outbox.borrowed[-1])
             receipts[outbox] = outbox.queued_bytes = outbox.queued_bytes + len(payload)
         return list(receipts.items())
@@ -173,6 +99,11 @@ class Dispatcher(Generic[C]):
         order = self._random.sample(list(given), len(given)) if len(dues) > 1 else list(given)
         return order, min(dues, default=math.inf)
 
+    @property
+    def expectant(self) -> bool:
+        """Whether a routine look may find a chunk arrived or overdue, with a path free to act on that."""
+        return any(queue.expectant for queue in self._queues.values())
+
     def owed(self) -> set[int]:
         """The peers that may yet be sent something."""
         return {peer for peer, outbox in self._outboxes.items() if outbox.owed}
@@ -188,9 +119,9 @@ class _LeafQueue(Generic[C]):
     def __init__(self, wiring: Wiring[C]) -> None:
         self._wiring = wiring
         self.weights = Counter[SpinePath]()
-        self._lanes: dict[SpinePath, _PathLane] = {}
-        self._messages: dict[_Message, None] = {}
-        self._again: list[_Chunk] = []  # Overdue, and waiting for another lane.
+        self._lanes: dict[SpinePath, PathLane] = {}
+        self._messages: dict[QueuedMessage, None] = {}
+        self._again: list[FlowChunk] = []  # Overdue, and waiting for another lane.
         self._left_bytes, self._turn = 0, 0.0
         self._dealt_at, self._all_full = -math.inf, False
 
@@ -201,7 +132,7 @@ class _LeafQueue(Generic[C]):
             lane.share = 0.0
         first %= len(paths)  # Or all ranks would start on one spine.
         for path in paths[first:] + paths[:first]:
-            lane = self._lanes.setdefault(path, _PathLane(path.flow_ports))
+            lane = self._lanes.setdefault(path, PathLane(path.flow_ports))
             lane.slowness = max(weights.values()) / weights[path]
 
     def consult(self, description: JobDescription, now: float) -> None:
@@ -222,7 +153,9 @@ class _LeafQueue(Generic[C]):
         busy_bytes = int(cables_bytes / 2) + 2 * description.packet_bytes
         self._busy_bytes = max(busy_bytes, self._wiring.least_chunk_bytes)
 
-    def add(self, message: _Message) -> None:
+    def add(self, message: QueuedMessage) -> None:
+        for lane in () if self._messages else self._lanes.values():
+            lane.given_bytes = 0
         self._messages[message] = None
         self._left_bytes += len(message.rest)
         message.outbox.owed += 1
@@ -237,10 +170,18 @@ class _LeafQueue(Generic[C]):
         for lane in self._lanes.values():
             lane.transits = [each for each in lane.transits if each.chunk.outbox is not outbox]
             lane.connections = {transit.connection: None for transit in lane.transits}
+            lane.ahead_bytes = min(lane.ahead_bytes, sum(each.chunk.length for each in lane.transits))
+
+    @property
+    def expectant(self) -> bool:
+        return not self._all_full and any(lane.transits for lane in self._lanes.values())
 
     def worth_a_look(self, now: float, rested_s: float) -> bool:
         """While every path is full, the first to have room says so itself."""
-        return now >= self._dealt_at + (DEAF_LOOK_S if rested_s and self._all_full else rested_s)
+        if rested_s:
+            paced_s = min(lane.pace_s for lane in self._lanes.values()) / LOOKS_A_CHUNK
+            rested_s = DEAF_LOOK_S if self._all_full else min(DEAF_LOOK_S, max(rested_s, paced_s))
+        return now >= self._dealt_at + rested_s
 
     def deal(self, now: float, given: dict[C, None]) -> float:
         self._dealt_at = now
@@ -267,30 +208,39 @@ class _LeafQueue(Generic[C]):
                 given[self._send(lane, chunk, now)] = None
             else:
                 used.remove(lane)
+        self._dial_ahead()
         self._all_full, waiting = not open_lanes, self._messages or self._again
         return min(self._oldest()[0], now + DEAF_LOOK_S if waiting else math.inf)
 
-    def _settle(self, lane: _PathLane, now: float) -> None:
+    def _dial_ahead(self) -> None:
+        """A handshake that began only when its lane had room again would leave the path idle."""
+        for lane in self._lanes.values() if self._messages else ():
+            if lane.share and not lane.message and (following := self._next_message(lane, ())):
+                lane.message = following
+                self._wiring.connect(following.outbox.peer, lane.ports, lane.slowness)
+
+    def _settle(self, lane: PathLane, now: float) -> None:
         arrived: dict[ChunkCarrier, int] = {}
-        transits, lane.transits = lane.transits, []
+        transits, lane.transits, lane.ahead_bytes = lane.transits, [], 0
         for transit in transits:
             chunk, connection, end, sent_at = transit
             if connection not in arrived:
                 arrived[connection] = connection.arrived_bytes()
             if arrived[connection] < end:
                 lane.transits.append(transit)
+                lane.ahead_bytes += min(chunk.length, end - arrived[connection])
                 continue
-            lane.pace_s, lane.arrived_at = now - sent_at, now
+            lane.pace_s, lane.arrived_at = (now - sent_at) / chunk.stretch, now
             chunk.outbox.owed -= not chunk.arrived
             chunk.arrived = True
 
-    def _oldest(self) -> tuple[float, _PathLane | None]:
+    def _oldest(self) -> tuple[float, PathLane | None]:
         """When the oldest chunk will be overdue, and its lane. None is while no path is idle to take it."""
-        oldest, sent_at = None, math.inf
+        oldest, sent_at, stretch = None, math.inf, 1.0
         if any(lane.share and not lane.transits for lane in self._lanes.values()):
             for lane in self._lanes.values():
                 if (first := lane.awaited) and first.sent_at < sent_at:
-                    oldest, sent_at = lane, first.sent_at
+                    oldest, sent_at, stretch = lane, first.sent_at, first.chunk.stretch
         if not oldest:
             return math.inf, None
         others = [lane for lane in self._lanes.values() if lane.share and lane is not oldest]
@@ -300,16 +250,16 @@ class _LeafQueue(Generic[C]):
             wait_s = typical_s if slow else OVERDUE * typical_s
         else:
             wait_s = OVERDUE_ALONE * max(self._round_trip_s, *(lane.pace_s for lane in others))
-        return sent_at + max(self._wiring.least_wait_s, wait_s), oldest
+        return sent_at + max(self._wiring.least_wait_s, stretch * wait_s), oldest
 
-    def _full(self, lane: _PathLane, ahead: list[_Transit]) -> bool:
+    def _full(self, lane: PathLane, ahead: list[Transit]) -> bool:
         """A second chunk keeps a clear path busy. It would only lengthen a queue, or add a flow to one."""
-        clear = 0 < lane.pace_s < self._round_trip_s + 2 * lane.length * self._byte_s
+        clear = 0 < lane.pace_s < self._round_trip_s + 2 * lane.length / lane.stretch * self._byte_s
         held = ahead[:-1] if clear and lane.message in self._messages else ahead
         held_bytes = lane.slowness * sum(transit.chunk.length for transit in held)
         return held_bytes >= min(self._least_bytes, self._busy_bytes) and not ahead[-1].connection.drained()
 
-    def _straggles(self, lane: _PathLane) -> bool:
+    def _straggles(self, lane: PathLane) -> bool:
         """Whether the others would be done with all that is left before this lane with one more chunk."""
         moving = [
             each
@@ -319,35 +269,41 @@ class _LeafQueue(Generic[C]):
         if not self._rule.work_conserving or lane not in moving or len(moving) == 1:
             return False
         moving.remove(lane)
-        rate = sum(transit.chunk.length / each.pace_s for each in moving for transit in each.transits)
+        rate = sum(
+            transit.chunk.length / transit.chunk.stretch / each.pace_s
+            for each in moving
+            for transit in each.transits
+        )
         return lane.pace_s > statistics.median_high(each.pace_s for each in moving) + self._left_bytes / rate
 
-    def _take_again(self, deaf: Collection[Outbox]) -> _Chunk | None:
+    def _take_again(self, deaf: Collection[Outbox]) -> FlowChunk | None:
         self._again = [chunk for chunk in self._again if not chunk.arrived]
         if chunk := next((chunk for chunk in self._again if chunk.outbox not in deaf), None):
             self._again.remove(chunk)
             self._wiring.counters["pieces_sent"] += 1
         return chunk
 
-    def _cut(self, lane: _PathLane, deaf: Collection[Outbox]) -> _Chunk | None:
-        """From the lane's own message; or else from the next one; or else from the longest of the others'."""
-        message = lane.message
-        if message not in self._messages or message.outbox in deaf:
-            message = next((m for m in self._messages if not m.offset and m.outbox not in deaf), None) or max(
-                (m for m in self._messages if m.outbox not in deaf), key=lambda m: len(m.rest), default=None
-            )
-        if not message:
+    def _next_message(self, lane: PathLane, deaf: Collection[Outbox]) -> QueuedMessage | None:
+        """The lane's own; or else the next one; or else the longest of the others'."""
+        if lane.message in self._messages and lane.message.outbox not in deaf:
+            return lane.message
+        heard = [each for each in self._messages if each.outbox not in deaf]
+        taken = [each.message for each in self._lanes.values()]
+        fresh = next((each for each in heard if not each.offset and each not in taken), None)
+        return fresh or max(heard, key=lambda each: len(each.rest), default=None)
+
+    def _cut(self, lane: PathLane, deaf: Collection[Outbox]) -> FlowChunk | None:
+        if not (message := self._next_message(lane, deaf)):
             return None
-        length = max(self._least_bytes, self._left_bytes // (CHUNKS_A_PATH * len(self.weights)))
-        length = int(length / lane.slowness)
-        if length + self._least_bytes / lane.slowness > len(message.rest):
-            length = len(message.rest)
+        used = [each for each in self._lanes.values() if each.share]
+        bounds = (self._least_bytes, LONG_CHUNK * self._wiring.least_chunk_bytes)
+        length, stretch = chunk_length(lane, used, self._left_bytes, len(message.rest), *bounds)
         outbox, envelope = message.outbox, message.envelope
         header = framing.PIECE.pack(
             message.number, message.offset, length, next(outbox.serials), len(envelope)
         )
         payload = bytes(message.rest[:length])
-        chunk = _Chunk(outbox, header + envelope, payload, len(header) + len(envelope) + length)
+        chunk = FlowChunk(outbox, header + envelope, payload, len(header) + len(envelope) + length, stretch)
         message.rest, message.offset = message.rest[length:], message.offset + length
         lane.message = message if message.rest else self._messages.pop(message)
         self._left_bytes -= length
@@ -358,11 +314,13 @@ class _LeafQueue(Generic[C]):
         self._wiring.counters["pieces_sent"] += 1
         return chunk
 
-    def _send(self, lane: _PathLane, chunk: _Chunk, now: float) -> C:
+    def _send(self, lane: PathLane, chunk: FlowChunk, now: float) -> C:
         connection = self._wiring.connect(chunk.outbox.peer, lane.ports, lane.slowness)
         connection.enqueue(chunk.header, chunk.payload)
-        lane.transits.append(_Transit(chunk, connection, connection.queued_bytes, now))
+        lane.transits.append(Transit(chunk, connection, connection.queued_bytes, now))
         lane.connections[connection] = None
+        lane.ahead_bytes += chunk.length
+        lane.given_bytes += chunk.length
         self._turn = max(self._turn, lane.next_turn)
-        lane.turn, lane.length = self._turn, chunk.length
+        lane.turn, lane.length, lane.stretch = self._turn, chunk.length, chunk.stretch
         return connection

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
 from switchsum.hostlib.flows import framing
+from switchsum.hostlib.flows.chunks import Outbox
 from switchsum.hostlib.flows.context import Context
-from switchsum.hostlib.flows.dispatch import C, Dispatcher, Outbox, Wiring
+from switchsum.hostlib.flows.dispatch import C, Dispatcher, Wiring
 from switchsum.hostlib.flows.lanes import Lanes
 from switchsum.hostlib.flows.paths import Assignment, PathChooser
 

@@ -23,6 +23,7 @@ from collections.abc import Iterable, Sequence
 
 from switchsum.hostlib.errors import ClosedError, JobError, PeerError, SwitchsumError
 from switchsum.hostlib.flows import framing
+from switchsum.hostlib.flows.chunks import Outbox
 from switchsum.hostlib.flows.connections import (
     READ_AHEAD_BYTES,
     IncomingConnection,
@@ -31,12 +32,14 @@ from switchsum.hostlib.flows.connections import (
     look_for_detours,
 )
 from switchsum.hostlib.flows.context import Context
-from switchsum.hostlib.flows.dispatch import Outbox, Wiring
+from switchsum.hostlib.flows.dispatch import Wiring
 from switchsum.hostlib.flows.mailbox import Mailbox
 from switchsum.hostlib.flows.posting import Batch, Poster
 
 REDIAL_S = 0.02
-DEAL_S = 0.02  # No event tells of an acknowledgement, so the dispatcher looks this often.
+DEAL_S = (
+    0.02  # No event tells of an acknowledgement, so the dispatcher looks this often while it expects one.
+)
 LEAST_CHUNK_BYTES = 64 << 10  # A chunk wakes both ends about twice, however short it is.
 HOUSEKEEPING_S = 0.25
 START_GRACE_S = 5.0  # Ranks start to listen at nearly the same time; a refusal after this means "left".
@@ -67,7 +70,7 @@ class Transport:
         self._paused: set[IncomingConnection] = set()
         self._redials: list[OutgoingConnection] = []
         self._seen: dict[int, float] = {}  # When each peer was first known to have started.
-        self._leaving = False
+        self._leaving = self._dozing = False
         self._polled: dict[int, tuple[IncomingConnection | OutgoingConnection, int]] = {}
         self._scratch = memoryview(bytearray(READ_AHEAD_BYTES))
         self._token = framing.run_token(context.description.admission, context.run)
@@ -91,6 +94,7 @@ class Transport:
             for peer, _ in batch:
                 self._lose(peer, "was cut off by an interrupted send")
             raise
+        self._rouse()
         return receipts
 
     def now(self) -> float:
@@ -130,6 +134,7 @@ class Transport:
         self._leaving = True
         self.resume()
         self._end_streams()
+        self._rouse()
 
     def unconfirmed(self) -> set[int]:
         """After `leave`, the peers that have yet to read all that was sent to them."""
@@ -139,7 +144,7 @@ class Transport:
         with self.changed:
             self.failure = ClosedError("the job is closed")
             self.changed.notify_all()
-            self._alarm.write(struct.pack("Q", 1))
+            os.eventfd_write(self._alarm.fileno(), 1)
         self._thread.join(STOP_S)
         with self.changed:
             self._close_descriptors()
@@ -177,11 +182,20 @@ class Transport:
                         deal_at = time.monotonic() + DEAL_S
                     for descriptor, mask in events:
                         self._handle(descriptor, mask)
-                    timeout = REDIAL_S if self._redials else DEAL_S if self._adaptive else HOUSEKEEPING_S
+                    self._dozing = not self._must_look()
+                    timeout = REDIAL_S if self._redials else HOUSEKEEPING_S if self._dozing else DEAL_S
         except Exception as error:  # Callers must hear of it, or they would wait out their deadlines.
             with self.changed:
                 self.failure = self.failure or JobError(f"rank {self._context.rank}'s flows failed: {error}")
                 self.changed.notify_all()
+
+    def _must_look(self) -> bool:
+        return self._adaptive and (self._leaving or self._dispatcher.expectant)
+
+    def _rouse(self) -> None:
+        if self._dozing and self._must_look():
+            self._dozing = False
+            os.eventfd_write(self._alarm.fileno(), 1)
 
     def _handle(self, descriptor: int, mask: int) -> None:
         connection, _ = self._polled.get(descriptor, (None, 0))
@@ -192,9 +206,13 @@ class Transport:
             self._serve_outgoing(connection, mask)
             if self._leaving or connection.written_bytes > written_bytes:
                 self.changed.notify_all()
-            self._deal([connection.peer])
+            _, awaited = self._polled.get(descriptor, (None, 0))
+            if not awaited & select.EPOLLOUT:  # Until then its path has no room.
+                self._deal([connection.peer])
         elif descriptor == self._listener.fileno():
             self._accept()
+        elif descriptor == self._alarm.fileno():
+            os.eventfd_read(descriptor)
 
     def _keep_house(self) -> None:
         now = time.monotonic()
@@ -256,9 +274,11 @@ class Transport:
     def _end_streams(self) -> None:
         owed = self._dispatcher.owed()
         for connection in self._all_outgoing() if self._leaving else ():
+            if connection.peer in owed:
+                continue
             if connection.queued_bytes == framing.GREETING.size:
                 self._drop_outgoing(connection)
-            elif not connection.ending and connection.peer not in owed:
+            elif not connection.ending:
                 connection.ending = True
                 self._dispatcher.forget(connection.peer)  # It must not look at a socket that has closed.
                 self._start([connection])

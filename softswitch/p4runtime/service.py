@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 API_VERSION = "1.3.0"
 MAX_CALLS = 64
 ENTITIES_A_RESPONSE = 2000
+CACHED_MESSAGES, CACHED_BYTES = 128, 4096
 WRAPPER_TAGS = (b"\x08", b"\x12", b"\x1a")  # No JSON starts with one of these.
 Config = pb.SetForwardingPipelineConfigRequest
 
@@ -48,6 +50,7 @@ class P4RuntimeService:
         self._schema: P4InfoIndex | None = None
         self._config: Message | None = None
         self._uncommitted = False
+        self._packet_in_of: Callable[[bytes], bytes | None] = lambda frame: None
         ports.on_cpu_frame = self._packet_in
 
     def serve(self, address: str) -> grpc.Server:
@@ -56,12 +59,12 @@ class P4RuntimeService:
 
         handlers = {
             "Write": unary(self._write, pb.WriteRequest),
-            "Read": grpc.unary_stream_rpc_method_handler(self._read, pb.ReadRequest.FromString),
+            "Read": grpc.unary_stream_rpc_method_handler(self._read, _cached(pb.ReadRequest.FromString)),
             "SetForwardingPipelineConfig": unary(self._set_config, Config),
             "GetForwardingPipelineConfig": unary(self._get_config, pb.GetForwardingPipelineConfigRequest),
             "Capabilities": unary(self._capabilities, pb.CapabilitiesRequest),
             "StreamChannel": grpc.stream_stream_rpc_method_handler(
-                self._stream, pb.StreamMessageRequest.FromString, _serialize
+                self._stream, _cached(pb.StreamMessageRequest.FromString), _serialize
             ),
         }
         server = grpc.server(
@@ -141,6 +144,7 @@ class P4RuntimeService:
                         sender.close()
                     schema.notify = self._notify
                     self._schema, self._config, self._uncommitted = schema, request.config, True
+                    self._packet_in_of = _cached(functools.partial(_packet_in_message, schema))
             elif request.action != Config.COMMIT:
                 raise Refused(
                     "UNIMPLEMENTED", "the action is VERIFY, VERIFY_AND_SAVE, VERIFY_AND_COMMIT or COMMIT"
@@ -206,12 +210,23 @@ class P4RuntimeService:
                 stream.offer(pb.StreamMessageResponse(error=report))
 
     def _packet_in(self, frame: bytes) -> None:
-        if self._schema and (packet := self._schema.packet_in(frame)) is not None:
-            self._notify(pb.StreamMessageResponse(packet=packet))
+        if message := self._packet_in_of(frame):
+            self._notify(message)
 
     def _notify(self, message: Message) -> None:
         if primary := self._arbiter.primary:
             primary.offer(message)
+
+
+def _cached(convert: Callable[[bytes], Message]) -> Callable[[bytes], Message]:
+    """Probes and polls are the same bytes each time, and protobuf in pure Python is slow."""
+    cached = functools.lru_cache(CACHED_MESSAGES)(convert)
+    return lambda data: (cached if len(data) <= CACHED_BYTES else convert)(data)
+
+
+def _packet_in_message(schema: P4InfoIndex, frame: bytes) -> bytes | None:
+    packet = schema.packet_in(frame)
+    return None if packet is None else _serialize(pb.StreamMessageResponse(packet=packet))
 
 
 def _json_in(config: Message) -> bytes:
@@ -226,4 +241,4 @@ def _json_in(config: Message) -> bytes:
 
 
 def _serialize(message: Message) -> bytes:
-    return message.SerializeToString()
+    return message if isinstance(message, bytes) else message.SerializeToString()

@@ -13,6 +13,7 @@ from support.loopback_flows import FakeContext, describe, loopback_ranks
 from switchsum.hostlib.description import Route
 from switchsum.hostlib.flows import connections, framing, lanes
 from switchsum.hostlib.flows.dispatch import Dispatcher, Wiring
+from switchsum.hostlib.flows.transport import LEAST_CHUNK_BYTES
 from switchsum.hostlib.protocol.feedback import Feedback
 
 ARRAY = np.arange(500_000, dtype=np.int32)
@@ -26,9 +27,11 @@ class Pipe:
     rate: int
     queued_bytes: int = 0
     arrived: int = 0
+    chunks: list[int] = dataclasses.field(default_factory=list)
 
     def enqueue(self, *buffers):
         self.queued_bytes += sum(map(len, buffers))
+        self.chunks.append(len(buffers[-1]))
 
     def drained(self):
         return self.arrived == self.queued_bytes
@@ -43,17 +46,17 @@ class Pipe:
         return False
 
 
-def ticks_to_send(rate_of, peers=(1,), awaited=None):
+def ticks_to_send(rate_of, peers=(1,), awaited=None, array=ARRAY, least_chunk_bytes=0, pipes=None):
     """`rate_of(peer, spine)` is the rate of each connection. Returns the time, and the bytes queued."""
-    pipes = {}
+    pipes = {} if pipes is None else pipes
 
     def connect(peer, ports, _):
         return pipes.setdefault((peer, ports), Pipe(rate_of(peer, (ports[0] - 0x6000) // 2)))
 
-    context = FakeContext(0, describe(4, "adaptive"))
-    dispatcher = Dispatcher(context, Wiring(connect, lambda: None, Counter(), TICK_S))
+    context = FakeContext(0, describe(8, "adaptive"))
+    dispatcher = Dispatcher(context, Wiring(connect, lambda: None, Counter(), TICK_S, least_chunk_bytes))
     assert dispatcher.consult(peers, 0) == set(peers)
-    dispatcher.post([(peer, 0, framing.FlowMessage(0, ARRAY)) for peer in peers])
+    dispatcher.post([(peer, 0, framing.FlowMessage(0, array)) for peer in peers])
     for tick in range(10_000):
         dispatcher.deal(tick * TICK_S, peers)
         if not dispatcher.owed() & set(awaited or peers):
@@ -68,6 +71,52 @@ def test_a_first_batch_fills_paths_of_unknown_rates(rates):
     ticks, queued_bytes = ticks_to_send(lambda _, spine: rates[spine])
     assert ARRAY.nbytes / ticks > 0.85 * sum(rates)
     assert queued_bytes < ARRAY.nbytes * (1.01 if min(rates) == 2000 else 1.1)
+
+
+@pytest.mark.parametrize("size", [150_000, 280_000, 333_333, 900_000])
+def test_equal_paths_get_equal_bytes_when_the_messages_do_not_divide_among_them(size):
+    pipes, loads = {}, Counter()
+    ticks_to_send(lambda *_: 300, (1, 3, 5, 7), None, np.zeros(size, "u1"), LEAST_CHUNK_BYTES, pipes)
+    for (_, ports), pipe in pipes.items():
+        loads[ports] += pipe.queued_bytes
+    assert len(loads) == 3 and max(loads.values()) < 1.02 * 4 * size / 3
+
+
+def test_only_a_path_that_keeps_up_gets_long_chunks():
+    pipes = {}
+    ticks, _ = ticks_to_send(
+        lambda _, spine: 2000 if spine else 300, least_chunk_bytes=LEAST_CHUNK_BYTES, pipes=pipes
+    )
+    slow, *fast = (pipe.chunks for pipe in sorted(pipes.values(), key=lambda pipe: pipe.rate))
+    assert max(*slow, *(chunks[0] for chunks in fast)) < 1.2 * LEAST_CHUNK_BYTES
+    assert all(max(chunks) > 3 * LEAST_CHUNK_BYTES for chunks in fast)
+    assert ARRAY.nbytes / ticks > 0.85 * 4300
+
+
+def test_a_path_dials_its_next_peer_with_the_last_chunk_for_the_present_one():
+    pipes = {}
+    wiring = Wiring(lambda *key: pipes.setdefault(key, Pipe(0)), None, Counter(), TICK_S, LEAST_CHUNK_BYTES)
+    dispatcher = Dispatcher(FakeContext(0, describe(8, "adaptive")), wiring)
+    dispatcher.consult([1, 3, 5, 7], 0)
+    dispatcher.post([(peer, 0, framing.FlowMessage(0, np.zeros(100_000, "u1"))) for peer in (1, 3, 5, 7)])
+    assert len(dispatcher.deal(0, [1])[0]) == 3
+    waiting = [peer for (peer, *_), pipe in pipes.items() if not pipe.chunks]
+    assert len(waiting) == 3 and len(set(waiting)) == 1
+
+
+def test_looks_are_wanted_only_while_a_free_path_awaits_an_arrival():
+    pipes = {}
+    wiring = Wiring(lambda *key: pipes.setdefault(key, Pipe(0)), None, Counter(), TICK_S, LEAST_CHUNK_BYTES)
+    dispatcher = Dispatcher(FakeContext(0, describe(4, "adaptive")), wiring)
+    dispatcher.consult([1], 0)
+    dispatcher.post([(1, 0, framing.FlowMessage(0, np.zeros(400_000, "u1")))])
+    wanted = []
+    for tick in range(3):
+        dispatcher.deal(tick * TICK_S, [1])
+        wanted.append(dispatcher.expectant)
+        for pipe in pipes.values():
+            pipe.arrived = pipe.queued_bytes
+    assert wanted == [False, True, False] and not dispatcher.owed()
 
 
 @pytest.mark.parametrize("deaf", [1, 3])

@@ -1,0 +1,126 @@
+"""A steered flow's messages, the chunks that are cut from them, and the paths that carry those."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from switchsum.hostlib.flows import lanes
+from switchsum.hostlib.protocol.feedback import Feedback
+
+SEND_BUFFER_BYTES = 4 << 20  # A `send` returns once no more than this is left to send, as under Linux.
+CHUNKS_A_PATH = 16  # Of what is left, so chunks shrink toward the end.
+EARNED_PART = 0.75  # The most of a path's remaining work in one long chunk. The rest can still go elsewhere.
+SCRAP = 0.25  # Of a chunk. A shorter end of a message goes with the chunk before it.
+
+
+class ChunkCarrier(lanes.Carrier, Protocol):
+    queued_bytes: int
+
+    def enqueue(self, *buffers: bytes | memoryview) -> None: ...
+    def drained(self) -> bool: ...
+    def arrived_bytes(self) -> int: ...
+    def feedback(self) -> Feedback: ...
+    def detoured(self) -> bool: ...
+
+
+@dataclass(eq=False)
+class Outbox:
+    """What goes to one peer. A caller waits on it as it would on a connection."""
+
+    peer: int
+    queued_bytes: int = 0
+    written_bytes: int = SEND_BUFFER_BYTES
+    owed: int = 0  # Messages still to be cut, and chunks that have yet to arrive.
+    serials: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    borrowed: list[QueuedMessage] = field(default_factory=list)  # Those that still read the caller's array.
+
+    def detach(self) -> None:
+        """Copy what has yet to be cut, since the caller is about to have its array back."""
+        while self.borrowed:
+            message = self.borrowed.pop()
+            message.rest = memoryview(bytes(message.rest))
+
+
+@dataclass(eq=False)
+class QueuedMessage:
+    outbox: Outbox
+    number: int
+    envelope: bytes
+    rest: memoryview
+    offset: int = 0
+
+
+@dataclass(eq=False)
+class FlowChunk:
+    outbox: Outbox
+    header: bytes
+    payload: bytes  # A copy, since it may be sent again after the call has returned.
+    length: int  # Of both.
+    stretch: float  # How many times the usual length it is. Its time is judged by that.
+    arrived: bool = False
+
+
+class Transit(NamedTuple):
+    chunk: FlowChunk
+    connection: ChunkCarrier
+    end: int  # In the connection's stream.
+    sent_at: float
+
+
+@dataclass(eq=False)
+class PathLane:
+    """One path to one leaf."""
+
+    ports: tuple[int, ...]
+    slowness: float = 1.0  # As the controller has it. It only shortens chunks and packets.
+    share: float = 0.0
+    transits: list[Transit] = field(default_factory=list)
+    connections: dict[ChunkCarrier, None] = field(default_factory=dict)  # Those that may have feedback.
+    message: QueuedMessage | None = None  # It keeps to one, and so to one connection, for as long as it can.
+    turn: float = 0.0  # When it took its last chunk, in the virtual time of fair queueing.
+    length: int = 0  # Of that chunk.
+    stretch: float = 1.0
+    given_bytes: int = 0  # Of the present batch.
+    ahead_bytes: int = 0  # What it has been given, and has yet to arrive.
+    pace_s: float = 0.0  # What the last chunk to arrive took, at the usual length.
+    arrived_at: float = -math.inf
+    given_up_at: float = -math.inf  # What it was given until then has been sent again.
+
+    @property
+    def awaited(self) -> Transit | None:
+        """The oldest that has not been given up."""
+        for transit in self.transits:
+            if transit.sent_at > self.given_up_at:
+                return transit
+        return None
+
+    @property
+    def carried_bytes(self) -> int:
+        return max(0, self.given_bytes - self.ahead_bytes)
+
+    @property
+    def next_turn(self) -> float:
+        return self.turn + self.length / self.share
+
+
+def chunk_length(
+    lane: PathLane, used: Sequence[PathLane], left_bytes: int, rest: int, least: int, longest: int
+) -> tuple[int, float]:
+    """The length and the stretch of a lane's next chunk, from a message with `rest` bytes still to cut.
+
+    A lane's part of the batch is cut evenly, so that the lanes finish together. One that has been seen to
+    keep up may take up to `longest` at once.
+    """
+    undelivered = left_bytes + sum(each.ahead_bytes for each in used)
+    part = undelivered / sum(lane.slowness / each.slowness for each in used) - lane.ahead_bytes
+    earned = undelivered * lane.carried_bytes / max(1, sum(each.carried_bytes for each in used))
+    wanted = max(least, left_bytes / (CHUNKS_A_PATH * len(used))) / lane.slowness
+    whole = min(rest, max(part, least / lane.slowness / 2))
+    usual = whole / max(1, whole // wanted)
+    long = min(EARNED_PART * min(part, earned - lane.ahead_bytes), longest, rest)
+    length = math.ceil(max(usual, long))
+    return rest if rest - length < SCRAP * wanted else length, long / usual if long > usual else 1.0

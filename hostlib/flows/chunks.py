@@ -12,8 +12,8 @@ from switchsum.hostlib.flows import lanes
 from switchsum.hostlib.protocol.feedback import Feedback
 
 SEND_BUFFER_BYTES = 4 << 20  # A `send` returns once no more than this is left to send, as under Linux.
-CHUNKS_A_PATH = 16  # Of what is left, so chunks shrink toward the end.
 EARNED_PART = 0.75  # The most of a path's remaining work in one long chunk. The rest can still go elsewhere.
+LONG_PART = 3.5  # In chunks. A path with less to carry keeps to the usual length.
 SCRAP = 0.25  # Of a chunk. A shorter end of a message goes with the chunk before it.
 
 
@@ -63,6 +63,10 @@ class FlowChunk:
     stretch: float  # How many times the usual length it is. Its time is judged by that.
     arrived: bool = False
 
+    @property
+    def usual_length(self) -> float:
+        return self.length / self.stretch
+
 
 class Transit(NamedTuple):
     chunk: FlowChunk
@@ -107,20 +111,24 @@ class PathLane:
         return self.turn + self.length / self.share
 
 
-def chunk_length(
-    lane: PathLane, used: Sequence[PathLane], left_bytes: int, rest: int, least: int, longest: int
-) -> tuple[int, float]:
-    """The length and the stretch of a lane's next chunk, from a message with `rest` bytes still to cut.
+class Part(NamedTuple):
+    """How much of what is left to cut a lane should take, for all lanes to finish together."""
 
-    A lane's part of the batch is cut evenly, so that the lanes finish together. One that has been seen to
-    keep up may take up to `longest` at once.
-    """
-    undelivered = left_bytes + sum(each.ahead_bytes for each in used)
-    part = undelivered / sum(lane.slowness / each.slowness for each in used) - lane.ahead_bytes
-    earned = undelivered * lane.carried_bytes / max(1, sum(each.carried_bytes for each in used))
-    wanted = max(least, left_bytes / (CHUNKS_A_PATH * len(used))) / lane.slowness
-    whole = min(rest, max(part, least / lane.slowness / 2))
-    usual = whole / max(1, whole // wanted)
-    long = min(EARNED_PART * min(part, earned - lane.ahead_bytes), longest, rest)
-    length = math.ceil(max(usual, long))
-    return rest if rest - length < SCRAP * wanted else length, long / usual if long > usual else 1.0
+    listed: float  # By the rates that the controller lists.
+    earned: float  # By what each has carried of this batch, once this one has carried anything.
+
+    @classmethod
+    def of(cls, lane: PathLane, used: Sequence[PathLane], left_bytes: int) -> Part:
+        undelivered = left_bytes + sum(each.ahead_bytes for each in used)
+        listed = 1 / sum(lane.slowness / each.slowness for each in used)
+        earned = lane.carried_bytes and lane.carried_bytes / sum(each.carried_bytes for each in used)
+        return cls(*(undelivered * share - lane.ahead_bytes for share in (listed, earned or listed)))
+
+
+def cut_length(part: Part, rest: int, usual: float, least: float, longest: float) -> int:
+    """An even piece of a lane's part, or one of up to `longest`. `rest` is what the message has left."""
+    whole = min(rest, max(part.earned, least / 2))
+    length = whole / max(1, int(whole / usual + SCRAP))
+    if min(part) > LONG_PART * usual:
+        length = max(length, min(EARNED_PART * min(part), longest))
+    return rest if rest - length < SCRAP * usual else math.ceil(length)

@@ -17,13 +17,16 @@ from typing import Generic, TypeVar
 from switchsum.hostlib.description import JobDescription, SpinePath
 from switchsum.hostlib.flows import framing, lanes
 from switchsum.hostlib.flows.chunks import (
+    LONG_PART,
+    SCRAP,
     ChunkCarrier,
     FlowChunk,
     Outbox,
+    Part,
     PathLane,
     QueuedMessage,
     Transit,
-    chunk_length,
+    cut_length,
 )
 from switchsum.hostlib.flows.context import Context
 from switchsum.hostlib.flows.paths import MIN_PIECE_BYTES
@@ -32,6 +35,7 @@ from switchsum.hostlib.protocol.path_rules import SLOWER, PathRule
 from switchsum.hostlib.user_rules import load_path_rule
 
 LEAST_SHARE = 1e-6
+CHUNKS_A_PATH = 16  # Of what is left, so chunks shrink toward the end.
 LONG_CHUNK = 4  # Times the driver's least chunk, for a path that keeps up.
 LOOKS_A_CHUNK = 4  # Routine ones, in the time that a chunk takes.
 DEAF_LOOK_S = lanes.LONGEST_WAIT_S / 8
@@ -247,7 +251,8 @@ class _LeafQueue(Generic[C]):
         if paces := [lane.pace_s for lane in others if lane.arrived_at > sent_at]:
             typical_s = statistics.median_high(paces)
             slow = oldest.arrived_at > self._consulted_at and oldest.pace_s > SLOWER * typical_s
-            wait_s = typical_s if slow else OVERDUE * typical_s
+            # While there is other work for the idle path, a copy of what is only slow would gain nothing.
+            wait_s = typical_s if slow and not self._messages else OVERDUE * typical_s
         else:
             wait_s = OVERDUE_ALONE * max(self._round_trip_s, *(lane.pace_s for lane in others))
         return sent_at + max(self._wiring.least_wait_s, stretch * wait_s), oldest
@@ -256,7 +261,7 @@ class _LeafQueue(Generic[C]):
         """A second chunk keeps a clear path busy. It would only lengthen a queue, or add a flow to one."""
         clear = 0 < lane.pace_s < self._round_trip_s + 2 * lane.length / lane.stretch * self._byte_s
         held = ahead[:-1] if clear and lane.message in self._messages else ahead
-        held_bytes = lane.slowness * sum(transit.chunk.length for transit in held)
+        held_bytes = lane.slowness * sum(max(each.chunk.length, each.chunk.usual_length) for each in held)
         return held_bytes >= min(self._least_bytes, self._busy_bytes) and not ahead[-1].connection.drained()
 
     def _straggles(self, lane: PathLane) -> bool:
@@ -269,12 +274,9 @@ class _LeafQueue(Generic[C]):
         if not self._rule.work_conserving or lane not in moving or len(moving) == 1:
             return False
         moving.remove(lane)
-        rate = sum(
-            transit.chunk.length / transit.chunk.stretch / each.pace_s
-            for each in moving
-            for transit in each.transits
-        )
-        return lane.pace_s > statistics.median_high(each.pace_s for each in moving) + self._left_bytes / rate
+        rate = sum(transit.chunk.usual_length / each.pace_s for each in moving for transit in each.transits)
+        left_bytes = self._left_bytes + sum(chunk.length for chunk in self._again)
+        return lane.pace_s > statistics.median_high(each.pace_s for each in moving) + left_bytes / rate
 
     def _take_again(self, deaf: Collection[Outbox]) -> FlowChunk | None:
         self._again = [chunk for chunk in self._again if not chunk.arrived]
@@ -292,12 +294,27 @@ class _LeafQueue(Generic[C]):
         fresh = next((each for each in heard if not each.offset and each not in taken), None)
         return fresh or max(heard, key=lambda each: len(each.rest), default=None)
 
+    def _measure(self, lane: PathLane, rest: int) -> tuple[int, float]:
+        """The length and the stretch of the lane's next chunk. It gets none while it holds all its part."""
+        used = [each for each in self._lanes.values() if each.share]
+        part, least = Part.of(lane, used, self._left_bytes), self._least_bytes / lane.slowness
+        usual = max(least, self._left_bytes / (CHUNKS_A_PATH * len(used) * lane.slowness))
+        longest = LONG_CHUNK * self._wiring.least_chunk_bytes * self._rule.work_conserving
+        if self._rule.work_conserving and lane.ahead_bytes and part.earned < SCRAP * least:
+            return 0, 1.0
+        if longest and not lane.given_bytes and min(part.listed, rest) > LONG_PART * usual:
+            # Equal first chunks would all end at once, on all ranks, and the paths would wait for a core.
+            stretch = 2 * (used.index(lane) + 1) / (len(used) + 1)
+            return int(stretch * usual), stretch
+        length = cut_length(part, rest, usual, least, longest if lane.carried_bytes else 0)
+        return length, max(1.0, length / usual)
+
     def _cut(self, lane: PathLane, deaf: Collection[Outbox]) -> FlowChunk | None:
         if not (message := self._next_message(lane, deaf)):
             return None
-        used = [each for each in self._lanes.values() if each.share]
-        bounds = (self._least_bytes, LONG_CHUNK * self._wiring.least_chunk_bytes)
-        length, stretch = chunk_length(lane, used, self._left_bytes, len(message.rest), *bounds)
+        length, stretch = self._measure(lane, len(message.rest))
+        if not length:
+            return None
         outbox, envelope = message.outbox, message.envelope
         header = framing.PIECE.pack(
             message.number, message.offset, length, next(outbox.serials), len(envelope)

@@ -47,7 +47,7 @@ class Pipe:
 
 
 def ticks_to_send(rate_of, peers=(1,), awaited=None, array=ARRAY, least_chunk_bytes=0, pipes=None):
-    """`rate_of(peer, spine)` is the rate of each connection. Returns the time, and the bytes queued."""
+    """`rate_of(peer, spine)` is the most that a path carries. Returns the time, and the bytes queued."""
     pipes = {} if pipes is None else pipes
 
     def connect(peer, ports, _):
@@ -61,16 +61,25 @@ def ticks_to_send(rate_of, peers=(1,), awaited=None, array=ARRAY, least_chunk_by
         dispatcher.deal(tick * TICK_S, peers)
         if not dispatcher.owed() & set(awaited or peers):
             return tick, sum(pipe.queued_bytes for pipe in pipes.values())
-        for pipe in pipes.values():
-            pipe.arrived = min(pipe.queued_bytes, pipe.arrived + pipe.rate)
+        carried = Counter()
+        for (_, path), pipe in pipes.items():
+            moved = min(pipe.queued_bytes - pipe.arrived, max(0, pipe.rate - carried[path]))
+            pipe.arrived += moved
+            carried[path] += moved
     pytest.fail("the message never arrived")
 
 
 @pytest.mark.parametrize("rates", [(2000, 2000, 2000), (1000, 2000, 2000), (200, 2000, 2000), (0, 0, 2000)])
-def test_a_first_batch_fills_paths_of_unknown_rates(rates):
-    ticks, queued_bytes = ticks_to_send(lambda _, spine: rates[spine])
+@pytest.mark.parametrize("least_chunk_bytes", [0, LEAST_CHUNK_BYTES])
+def test_a_first_batch_fills_paths_of_unknown_rates(rates, least_chunk_bytes):
+    ticks, queued_bytes = ticks_to_send(lambda _, spine: rates[spine], least_chunk_bytes=least_chunk_bytes)
     assert ARRAY.nbytes / ticks > 0.85 * sum(rates)
     assert queued_bytes < ARRAY.nbytes * (1.01 if min(rates) == 2000 else 1.1)
+
+
+def test_a_path_that_is_only_slow_has_nothing_sent_again():
+    _, queued_bytes = ticks_to_send(lambda _, spine: 2000 if spine else 900)
+    assert queued_bytes < 1.02 * ARRAY.nbytes
 
 
 @pytest.mark.parametrize("size", [150_000, 280_000, 333_333, 900_000])
@@ -88,7 +97,7 @@ def test_only_a_path_that_keeps_up_gets_long_chunks():
         lambda _, spine: 2000 if spine else 300, least_chunk_bytes=LEAST_CHUNK_BYTES, pipes=pipes
     )
     slow, *fast = (pipe.chunks for pipe in sorted(pipes.values(), key=lambda pipe: pipe.rate))
-    assert max(*slow, *(chunks[0] for chunks in fast)) < 1.2 * LEAST_CHUNK_BYTES
+    assert max(*slow, *(chunks[0] for chunks in fast)) < 2 * LEAST_CHUNK_BYTES
     assert all(max(chunks) > 3 * LEAST_CHUNK_BYTES for chunks in fast)
     assert ARRAY.nbytes / ticks > 0.85 * 4300
 
@@ -193,7 +202,7 @@ def test_a_routine_look_passes_over_a_leaf_whose_paths_are_all_full():
     dispatcher.consult([1], 0)
     dispatcher.post([(1, 0, framing.FlowMessage(0, ARRAY))])
     assert len(dispatcher.deal(0, [1])[0]) == 3
-    assert all(50_000 < pipe.queued_bytes < 52_000 for pipe in pipes.values())
+    assert [pipe.queued_bytes for pipe in pipes.values()] == pytest.approx([25_000, 50_000, 75_000], rel=0.04)
     for pipe in pipes.values():
         pipe.arrived = pipe.queued_bytes
     assert dispatcher.deal(0.1, [1], rested_s=0.01)[0] == []

@@ -65,8 +65,9 @@ def running(settings: ControllerSettings) -> Iterator[Controller]:
         )
         schema_of(program.p4info_path, program.cookie)  # Once, and not on the switches' time.
         _connect(controller, settings.wait_s)
-        prober = probes.Prober(controller.plan.fabric, controller.sessions)
-        finder = sickness.LossFinder(controller.plan.fabric, controller.meter.read)
+        timer = probes.ProbeTimer(time.monotonic)
+        prober = probes.Prober(controller.plan.fabric, controller.sessions, timer)
+        finder = sickness.LossFinder(controller.plan.fabric, controller.meter.read, timer.trip_s)
 
         def probe() -> None:
             found = prober.tick(controller.plan.fabric, finder.extra_probes())

@@ -25,6 +25,7 @@ WITNESSED_DEAD_TICKS = 4  # While both switches pass the probes of other links, 
 BUSY_DEAD_TICKS = 40  # While other frames cross the link, its probes may only be stuck behind them.
 ALIVE_TICKS = 2
 READ_TIMEOUT_S = 0.25
+NUMBERS = 16  # That a timed probe may have in its last byte. They are few, so that the frames can be cached.
 
 FRAME = (b"\xff" * 6 + b"\x02" + bytes(5) + layout.ETHERTYPE_PROBE.to_bytes(2)).ljust(60, b"\0")
 
@@ -101,6 +102,29 @@ class LinkWatch:
             self.health = Health.DOWN
 
 
+class ProbeTimer:
+    """Times the probes' round trips. They wait in line with the frames that a busy switch has yet to read."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._number = clock, 0
+        self._sent_at: dict[bytes, float] = {}
+        self._trips_s: dict[tuple[str, int], tuple[float, ...]] = {}
+
+    def next_frame(self) -> bytes:
+        self._number = self._number % NUMBERS + 1
+        frame = FRAME[:-1] + bytes([self._number])
+        self._sent_at[frame[-1:]] = self._clock()
+        return frame
+
+    def hear(self, leaf: str, port: int, frame: bytes) -> None:
+        if (sent_at := self._sent_at.get(frame[-1:])) is not None:
+            self._trips_s[leaf, port] = (*self._trips_s.get((leaf, port), ())[-1:], self._clock() - sent_at)
+
+    def trip_s(self, leaf: str, port: int) -> float:
+        """The shorter of the last two, since one may have been held up on its way to the controller."""
+        return min(self._trips_s.get((leaf, port), ()), default=0.0)
+
+
 class ProbedSwitch(Protocol):
     """What probing needs of a switch, real or simulated."""
 
@@ -117,8 +141,10 @@ class ProbedSwitch(Protocol):
 class Prober:
     """It has no clock: its owner calls `tick` once in `TICK_S`."""
 
-    def __init__(self, fabric: Fabric, sessions: Mapping[str, ProbedSwitch]) -> None:
-        self._sessions = sessions
+    def __init__(
+        self, fabric: Fabric, sessions: Mapping[str, ProbedSwitch], timer: ProbeTimer | None = None
+    ) -> None:
+        self._sessions, self._timer = sessions, timer
         self._watches: dict[str, dict[Link, LinkWatch]] = {}
         self._heard: set[tuple[str, int]] = set()
         self._probed: set[str] = set()  # The switches whose probes went out on the last tick.
@@ -144,6 +170,7 @@ class Prober:
             link for leaf, links in self._watches.items() for link in links if (leaf, link.a_port) in heard
         }
         lively = {switch for link in answered for switch in (link.a, link.b)}
+        frame = self._timer.next_frame() if self._timer else FRAME
         for leaf, watches in self._watches.items():
             session = self._sessions[leaf]
             for link, watch in watches.items():
@@ -154,7 +181,7 @@ class Prober:
                 else:
                     watch.start_over()
             if session.connected:
-                session.send(FRAME, group=PROBE_GROUP)
+                session.send(frame, group=PROBE_GROUP)
                 for link, watch in watches.items():
                     asked = extra.get((link.a, link.b), 0) if extra else 0
                     for _ in range(max(asked, EXTRA_PROBES if watch.in_doubt else 0)):
@@ -164,8 +191,10 @@ class Prober:
             (link.a, link.b): w.health for watches in self._watches.values() for link, w in watches.items()
         }
 
-    def _hear(self, leaf: str, port: int, _frame: bytes) -> None:
+    def _hear(self, leaf: str, port: int, frame: bytes) -> None:
         self._heard.add((leaf, port))
+        if self._timer:
+            self._timer.hear(leaf, port, frame)
 
     def _received(self, link: Link) -> Received:
         return self._frames(link.a, link.a_port), self._frames(link.b, link.b_port)

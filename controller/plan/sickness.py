@@ -28,6 +28,7 @@ CLEAN_FRAMES, CLEAN_ROUNDS = 600, 10  # With no loss, to be well again. At 1%, o
 RELAPSE_ROUNDS = 300  # A link that falls sick again within so many has to stay clean twice as long.
 QUIET_FRAMES = 64  # With fewer in a round, a link under suspicion needs probes to be judged by.
 LINK_PROBES, FABRIC_PROBES = 8, 32  # The most extra probes in a tick.
+OVERLOADED_S = 0.1  # A switch that keeps frames waiting so long may also be dropping them, unread.
 DRIFT = 1.5  # A measured loss is reported again once it has changed by this factor.
 
 Reader = Callable[[Mapping[str, list[Cell]]], Mapping[str, Counts]]  # It leaves out silent switches.
@@ -126,8 +127,11 @@ class LossWatch:
 class LossFinder:
     """Watches every link between two switches. Its owner calls `judge` once in `ROUND_TICKS`."""
 
-    def __init__(self, fabric: Fabric, read: Reader) -> None:
-        self._read = read
+    def __init__(
+        self, fabric: Fabric, read: Reader, trip_s: Callable[[str, int], float] = lambda switch, port: 0.0
+    ) -> None:
+        """`trip_s` gives the probes' round trip from a port, where switches can be short of CPU."""
+        self._read, self._trip_s = read, trip_s
         self._ends = {(k.a, k.b): ((k.a, k.a_port), (k.b, k.b_port)) for k in fabric.topology.uplinks}
         self._watches = {name: LossWatch() for name in self._ends}
         self._turn = 0
@@ -146,12 +150,15 @@ class LossFinder:
         readings = self._read(self._cells), self._read(self._cells)
         for name, watch in self._watches.items():
             state = fabric.links[name]
-            if state.health is not Health.UP or not all(at in read for read in readings for at in name):
+            cable_s = 2 * state.delay_us / 1e6
+            waited_s = max(0.0, self._trip_s(*self._ends[name][0]) - cable_s)
+            answered = all(at in read for read in readings for at in name)
+            if state.health is not Health.UP or not answered or waited_s > OVERLOADED_S:
                 watch.start_over()
                 continue
             queued_s = state.mbit and fabric.buffer_bytes(name) / layout.CROWDED_PART / state.bytes_per_s
             first, second = (self._counts(name, read) for read in readings)
-            watch.take(now, first, second, 2 * state.delay_us / 1e6 + queued_s)
+            watch.take(now, first, second, cable_s + queued_s + waited_s)
         found = {name: watch.verdict for name, watch in self._watches.items()}
         pairs = [(fabric.links[name].verdict, verdict) for name, verdict in found.items()]
         # A sick path is judged against the others, so their loss matters too while there is one.

@@ -87,7 +87,9 @@ class Connection:
         self._read_head = p4runtime_pb2.ReadRequest(device_id=device_id).SerializeToString()
         # Probes, the counters of idle tenants and a settled switch's entries are the same bytes every time.
         self._packet_out = functools.lru_cache(maxsize=64)(self._schema.packet_out)
-        self._stream_message = functools.lru_cache(maxsize=64)(p4runtime_pb2.StreamMessageResponse.FromString)
+        self._stream_message = functools.lru_cache(maxsize=512)(
+            p4runtime_pb2.StreamMessageResponse.FromString
+        )
         self._counters = functools.lru_cache(maxsize=8)(self._parse_counters)
         self._entries = functools.lru_cache(maxsize=1)(self._parse_entries)
 

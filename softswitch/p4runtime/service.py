@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 API_VERSION = "1.3.0"
 MAX_CALLS = 64
 ENTITIES_A_RESPONSE = 2000
-CACHED_MESSAGES, CACHED_BYTES = 128, 4096
+CACHED_MESSAGES, CACHED_BYTES = 512, 4096
 WRAPPER_TAGS = (b"\x08", b"\x12", b"\x1a")  # No JSON starts with one of these.
 Config = pb.SetForwardingPipelineConfigRequest
 

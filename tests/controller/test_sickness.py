@@ -16,6 +16,7 @@ from switchsum.controller.plan.descriptions import describe
 from switchsum.controller.plan.entries import action, key
 from switchsum.controller.plan.fabric import Fabric
 from switchsum.controller.plan.link_state import LossVerdict
+from switchsum.controller.plan.probes import FRAME, ProbeTimer
 from switchsum.controller.plan.sickness import LinkCounts, LossFinder, LossWatch
 from switchsum.controller.plan.tables import wanted_entries
 from switchsum.hostlib.description import take_turns
@@ -109,6 +110,45 @@ def test_the_finder_reads_neither_the_injected_loss_nor_its_counters():
     finder = LossFinder(fabric, read)
     assert not any(finder.judge(fabric, 0.2 * number) for number in range(10))
     assert asked == {"sent", "received", "crowded"}
+
+
+def sick_after_rounds(missing_at, trip_at):
+    """Each uplink carries 200 frames a round. Both functions take the round's number."""
+    fabric, number = Fabric.of(FOUR_RACKS), 0
+
+    def read(cells):
+        counts = {"sent": 100 * number, "received": 100 * number - missing_at(number) // 2, "crowded": 0}
+        return {switch: {cell: (counts[cell[0]], 0) for cell in own} for switch, own in cells.items()}
+
+    finder = LossFinder(fabric, read, lambda *_: trip_at(number))
+    for number in range(40):
+        if any(verdict.sick for verdict in finder.judge(fabric, 0.2 * number).values()):
+            return number
+    return None
+
+
+@pytest.mark.parametrize("growth", [4, 20, 60])
+def test_frames_that_a_busy_switch_has_yet_to_read_are_not_lost(growth):
+    def unread(number):
+        return growth * max(0, number - 5)
+
+    assert sick_after_rounds(unread, lambda _: 0.002) < 20
+    assert sick_after_rounds(unread, lambda number: 0.002 + 2 * unread(number - 1) / 1000) is None
+
+
+def test_a_probe_is_timed_by_its_number_and_one_slow_trip_does_not_count():
+    now = 0.0
+    timer = ProbeTimer(lambda: now)
+    first, now = timer.next_frame(), 0.1
+    second, now = timer.next_frame(), 0.35
+    timer.hear("leaf1", 1, FRAME)
+    assert timer.trip_s("leaf1", 1) == 0
+    timer.hear("leaf1", 1, first)
+    now = 0.5
+    timer.hear("leaf1", 1, second)
+    assert (timer.trip_s("leaf1", 1), timer.trip_s("leaf1", 2)) == (0.35, 0)
+    timer.hear("leaf1", 1, timer.next_frame())
+    assert timer.trip_s("leaf1", 1) == 0
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ class FlatArray:
     """Reads and writes ranges of an array in C order, never copying more than the range."""
 
     def __init__(self, array: object, call: str = "allreduce", written: bool = True) -> None:
-        if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+        # Only a subclass can be masked, and the first use of `np.ma` imports it, which takes 20 ms.
+        plain = type(array) is np.ndarray
+        if not isinstance(array, np.ndarray) or (not plain and isinstance(array, np.ma.MaskedArray)):
             hint = "; for a tensor, use switchsum.hostlib.torch" if hasattr(array, "data_ptr") else ""
             verb = "works in place on" if written else "takes"
             raise ArgumentError(f"{call} {verb} a NumPy array, not a {type(array).__name__}{hint}")

@@ -67,6 +67,24 @@ def test_small_values_beside_a_large_one_keep_their_digits(lab):
     assert right == [[True] * 3] * 3
 
 
+def test_no_first_call_stops_to_import_a_module(lab):
+    imported = run(
+        lab,
+        """
+    with connect() as job:
+        loaded = set(sys.modules)
+        job.barrier()
+        for length in (3, 1000, 100_000):
+            for dtype in ("f2", "f4", "f8", "i8"):
+                array = np.ones(length, dtype)
+                job.allreduce(array), job.reduce(array), job.reduce_scatter(array), job.allgather(array)
+                job.broadcast(array), job.alltoall([array] * job.size), job.flows.ring_allreduce(array)
+        print(json.dumps(sorted(set(sys.modules) - loaded)))
+    """,
+    )
+    assert imported == [[]] * 3
+
+
 def test_views_are_reduced_in_place_and_their_gaps_untouched(lab):
     right = run(
         lab,

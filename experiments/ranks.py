@@ -115,7 +115,8 @@ class RankPool:
             process = self._processes[host]
             (process.folder / "result").unlink(missing_ok=True)
             (process.folder / "call").write_bytes(pickle.dumps((variables, *setting, shared, own)))
-            os.write(process.wake, b"!")
+        for host in self._called:  # Only now, or the first ranks would compete with the writing.
+            os.write(self._processes[host].wake, b"!")
 
     def done(self) -> bool:
         """Whether `results` would not wait."""

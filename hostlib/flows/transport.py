@@ -37,9 +37,7 @@ from switchsum.hostlib.flows.mailbox import Mailbox
 from switchsum.hostlib.flows.posting import Batch, Poster
 
 REDIAL_S = 0.02
-DEAL_S = (
-    0.02  # No event tells of an acknowledgement, so the dispatcher looks this often while it expects one.
-)
+DEAL_S = 0.02  # No event tells of an acknowledgement, so the dispatcher looks this often for one.
 LEAST_CHUNK_BYTES = 64 << 10  # A chunk wakes both ends about twice, however short it is.
 HOUSEKEEPING_S = 0.25
 START_GRACE_S = 5.0  # Ranks start to listen at nearly the same time; a refusal after this means "left".

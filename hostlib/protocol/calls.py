@@ -128,11 +128,13 @@ class RankCore:
         """Take what has come to the rank's result port, and what has landed in `tables`."""
         for packet in packets:
             any(worker.table.land(packet) for worker in self.workers)
-        for worker in self.workers if self.peers.exchanges else self.workers[:1]:
+        self.data.receive((), now)
+        for worker in self.workers[1:] if self.peers.exchanges else ():
             worker.receive((), now)
 
     def deadline(self, now: float) -> float:
-        return min(self.data.deadline(now), self.peers.deadline(now))
+        due_at = self.data.deadline(now)
+        return min(due_at, self.peers.deadline(now)) if self.peers.exchanges else due_at
 
     def finished(self) -> Iterator[Collective]:
         """Take those that are over. Sums keep their order, as do copies, and a barrier follows both."""

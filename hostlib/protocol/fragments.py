@@ -6,6 +6,7 @@ A table holds bare addresses. Their memory must last until the fragment's result
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,11 +43,10 @@ class FragmentPlace(NamedTuple):
 PLACE = np.dtype({"names": FragmentPlace._fields, "formats": list("QQQQQIIiHHHBBBB")}, align=True)
 
 
-class Landed(NamedTuple):
-    fragments: list[int]  # Those whose results crossed the network, in order.
-    own: list[int]
-    attempts: dict[int, int]  # The round of resends that completed a fragment, where one did.
-    marked: set[int]
+# The fragments whose results crossed the network, in order; the rank's own; the round of resends that
+# completed a fragment, where one did; and the marked ones. A named tuple would slow every wake-up.
+Landed = tuple[list[int], Sequence[int], Mapping[int, int], Collection[int]]
+_NO_ATTEMPTS: Mapping[int, int] = {}
 
 
 class Sender(NamedTuple):
@@ -81,6 +81,7 @@ class FragmentTable(ctypes.Structure):
         self._places = np.zeros(2 * ring, PLACE)
         self._records = self._places.view(np.uint8).data  # NumPy would copy a field at a time.
         self._landed, self._owned = np.empty((2, 2 * ring), np.uint64)
+        self._landed_view = self._landed.data  # A few numbers are read faster without NumPy.
         self._noted = np.empty((2 * ring, 3), np.uint64)
         arrays = (self._places, self._landed, self._owned, self._noted)
         self.places, self.landed, self.owned, self.noted = (array.ctypes.data for array in arrays)
@@ -155,10 +156,10 @@ class FragmentTable(ctypes.Structure):
 
     def collect(self) -> Landed:
         """What has landed since the last call. A rank's own fragments wait here until they count as sent."""
-        landed = sorted(self._landed[: self.landed_count].tolist())
+        landed = sorted(self._landed_view[: self.landed_count])
         if not self.owned_count and not self.noted_count:
             self.landed_count = 0
-            return Landed(landed, [], {}, set())
+            return landed, (), _NO_ATTEMPTS, ()
         own = self.finished()
         notes = self._noted[: self.noted_count].tolist() if self.noted_count else ()
         early = [fragment for fragment in own if fragment >= self.sent_below]
@@ -166,4 +167,4 @@ class FragmentTable(ctypes.Structure):
             self._owned[: len(early)], own = early, list(set(own).difference(early))
         self.landed_count, self.owned_count, self.noted_count = 0, len(early), 0
         attempts = {fragment: attempt for fragment, _, attempt in notes if attempt}
-        return Landed(landed, own, attempts, {fragment for fragment, marked, _ in notes if marked})
+        return landed, own, attempts, {fragment for fragment, marked, _ in notes if marked}

@@ -104,7 +104,8 @@ class WorkerCore:
         if not table.landed_count and not table.owned_count:
             return
         fragments, own, attempts, marked = table.collect()
-        for flight in map(self._flights.pop, own):  # These say nothing of the network's times.
+        for fragment in own:  # These say nothing of the network's times.
+            flight = self._flights.pop(fragment)
             flight.batch.count_answers(1)
             self._being_resent -= bool(flight.attempt)
         # This is the library's hottest path, so the fragments of a flight are dealt with together.
@@ -136,7 +137,7 @@ class WorkerCore:
         self._mark_overtaken(newest, now)
         self._inform(now, trip_s, delivered, marked, ())
         if self.steering:
-            self.steering.answered(fragments + own, attempts, marked, now)
+            self.steering.answered([*fragments, *own], attempts, marked, now)
 
     def _inform(
         self, now: float, trip_s: float, delivered: int, marked: Collection[int], lost: Collection[int]
@@ -224,7 +225,8 @@ class WorkerCore:
         if not self._flights:
             return math.inf
         overtaken_at = next(iter(self._flights.values())).overtaken_at
-        silent_at = self._quiet_since + self.timers.timeout_s(now, self._failures) * self._stagger()
+        timeout_s = self.timers.timeout_s(now, self._failures)
+        silent_at = self._quiet_since + (timeout_s * self._stagger() if self._failures > 1 else timeout_s)
         if overtaken_at == math.inf:
             return silent_at
         return min(silent_at, overtaken_at + self.timers.reordering_s(now))
@@ -242,7 +244,7 @@ class WorkerCore:
 
     def _stagger(self) -> float:
         """Ranks that kept resending in step could overflow a small buffer with the same packet each time."""
-        return 1 - self._phase * self._failures % 1 / 4 if self._failures > 1 else 1.0
+        return 1 - self._phase * self._failures % 1 / 4
 
     def _mark_overtaken(self, newest: int, now: float) -> None:
         late: dict[_Flight, _Flight] = {}

@@ -111,21 +111,21 @@ class PathLane:
         return self.turn + self.length / self.share
 
 
-class Part(NamedTuple):
+class LanePart(NamedTuple):
     """How much of what is left to cut a lane should take, for all lanes to finish together."""
 
     listed: float  # By the rates that the controller lists.
     earned: float  # By what each has carried of this batch, once this one has carried anything.
 
     @classmethod
-    def of(cls, lane: PathLane, used: Sequence[PathLane], left_bytes: int) -> Part:
+    def of(cls, lane: PathLane, used: Sequence[PathLane], left_bytes: int) -> LanePart:
         undelivered = left_bytes + sum(each.ahead_bytes for each in used)
         listed = 1 / sum(lane.slowness / each.slowness for each in used)
         earned = lane.carried_bytes and lane.carried_bytes / sum(each.carried_bytes for each in used)
         return cls(*(undelivered * share - lane.ahead_bytes for share in (listed, earned or listed)))
 
 
-def cut_length(part: Part, rest: int, usual: float, least: float, longest: float) -> int:
+def cut_length(part: LanePart, rest: int, usual: float, least: float, longest: float) -> int:
     """An even piece of a lane's part, or one of up to `longest`. `rest` is what the message has left."""
     whole = min(rest, max(part.earned, least / 2))
     length = whole / max(1, int(whole / usual + SCRAP))

@@ -21,8 +21,8 @@ from switchsum.hostlib.flows.chunks import (
     SCRAP,
     ChunkCarrier,
     FlowChunk,
+    LanePart,
     Outbox,
-    Part,
     PathLane,
     QueuedMessage,
     Transit,
@@ -294,14 +294,14 @@ class _LeafQueue(Generic[C]):
         fresh = next((each for each in heard if not each.offset and each not in taken), None)
         return fresh or max(heard, key=lambda each: len(each.rest), default=None)
 
-    def _measure(self, lane: PathLane, rest: int) -> tuple[int, float]:
+    def _measure(self, lane: PathLane, rest: int) -> tuple[int, float] | None:
         """The length and the stretch of the lane's next chunk. It gets none while it holds all its part."""
         used = [each for each in self._lanes.values() if each.share]
-        part, least = Part.of(lane, used, self._left_bytes), self._least_bytes / lane.slowness
+        part, least = LanePart.of(lane, used, self._left_bytes), self._least_bytes / lane.slowness
         usual = max(least, self._left_bytes / (CHUNKS_A_PATH * len(used) * lane.slowness))
         longest = LONG_CHUNK * self._wiring.least_chunk_bytes * self._rule.work_conserving
         if self._rule.work_conserving and lane.ahead_bytes and part.earned < SCRAP * least:
-            return 0, 1.0
+            return None
         if longest and not lane.given_bytes and min(part.listed, rest) > LONG_PART * usual:
             # Equal first chunks would all end at once, on all ranks, and the paths would wait for a core.
             stretch = 2 * (used.index(lane) + 1) / (len(used) + 1)
@@ -310,11 +310,10 @@ class _LeafQueue(Generic[C]):
         return length, max(1.0, length / usual)
 
     def _cut(self, lane: PathLane, deaf: Collection[Outbox]) -> FlowChunk | None:
-        if not (message := self._next_message(lane, deaf)):
+        message = self._next_message(lane, deaf)
+        if not message or not (measured := self._measure(lane, len(message.rest))):
             return None
-        length, stretch = self._measure(lane, len(message.rest))
-        if not length:
-            return None
+        length, stretch = measured  # An empty array is one chunk of no length.
         outbox, envelope = message.outbox, message.envelope
         header = framing.PIECE.pack(
             message.number, message.offset, length, next(outbox.serials), len(envelope)

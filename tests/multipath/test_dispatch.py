@@ -77,6 +77,18 @@ def test_a_first_batch_fills_paths_of_unknown_rates(rates, least_chunk_bytes):
     assert queued_bytes < ARRAY.nbytes * (1.01 if min(rates) == 2000 else 1.1)
 
 
+@pytest.mark.parametrize("least_chunk_bytes", [0, LEAST_CHUNK_BYTES])
+@pytest.mark.parametrize("rates", [(9000, 9000, 9000), (400, 9000, 3000), (0, 9000, 9000)])
+@pytest.mark.parametrize("peers", [(1,), (1, 3, 5, 7)])
+def test_a_message_of_any_length_arrives(least_chunk_bytes, rates, peers):
+    for size in (0, *(2**power + by for power in range(1, 21) for by in (-1, 1))):
+        pipes, array = {}, np.zeros(size, "u1")
+        ticks_to_send(lambda _, spine: rates[spine], peers, None, array, least_chunk_bytes, pipes)
+        for peer in peers:
+            chunks = [n for (to, _), pipe in pipes.items() if to == peer and pipe.rate for n in pipe.chunks]
+            assert chunks and sum(chunks) >= size
+
+
 def test_a_path_that_is_only_slow_has_nothing_sent_again():
     _, queued_bytes = ticks_to_send(lambda _, spine: 2000 if spine else 900)
     assert queued_bytes < 1.02 * ARRAY.nbytes

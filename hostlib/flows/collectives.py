@@ -13,6 +13,8 @@ from switchsum.hostlib.errors import ArgumentError, MismatchError
 from switchsum.hostlib.flows.framing import FlowMessage, sendable
 
 DIRECT_BROADCAST_BYTES = 64 << 10  # Below this, a second round costs more than the root's link saves.
+HALVED_CHUNK_BYTES = 128 << 10  # Below this, twice the messages cost more CPU than they save waiting.
+MORE = "+"  # Ends the label of a chunk's first half.
 CONFLICT = "!"  # Starts the label of a rank that knows the arguments to differ.
 NOTHING = np.empty(0, np.uint8)
 
@@ -65,17 +67,37 @@ class Reduction:
         self._label = f"the {op} of {_describe(array)}"
 
     def ring(self) -> None:
-        """2(n - 1) rounds, each of which passes an n-th of the array to the next rank."""
+        """2(n - 1) steps, each of which passes an n-th of the array to the next rank.
+
+        A long chunk goes as two halves, so that the link has one to send while the other crosses the fabric.
+        Ranks pass on as many messages as they get, even if their own arrays would be cut otherwise.
+        """
         rank, size = self._rank, self._size
         after, before = (rank + 1) % size, (rank - 1) % size
         chunks = np.array_split(self._flat, size)
-        partial = chunks[rank]
-        for step in range(1, size):
-            partial = self._add(self._swap(after, partial, before), chunks[(rank - step) % size])
-        self._raise_conflict()
-        self._finish(partial, chunks[after])
-        for step in range(size - 1):
-            chunks[(rank - step) % size][...] = self._swap(after, chunks[(after - step) % size], before)
+        halved = size > 1 and chunks[-1].nbytes >= HALVED_CHUNK_BYTES
+        parts = [_halves(chunk, False) if halved else (chunk,) for chunk in chunks]
+        if halved:
+            self._swap_part(after, parts[rank][0], True, None)
+        to: int | None = after
+        part, more = parts[rank][-1], False
+        for step in range(1, 2 * size - 1):
+            while True:
+                part, more = self._swap_part(to, part, more, before)
+                own = parts[(rank - step) % size][0 if more else -1]
+                if step >= size:
+                    own[...] = part
+                elif step < size - 1:
+                    part = self._add(part, own)
+                elif not self._conflict:
+                    self._finish(self._add(part, own), own)
+                    part = own
+                if step == (size - 1 if self._conflict else 2 * size - 2):
+                    to = None  # What came has gone as far as it must.
+                if not more:
+                    break
+            if to is None:
+                self._raise_conflict()
         self._write_back()
 
     def halving_doubling(self) -> None:
@@ -112,15 +134,23 @@ class Reduction:
         return self._label.startswith(CONFLICT)
 
     def _swap(self, to: int | None, array: np.ndarray, source: int | None) -> np.ndarray:
+        return self._swap_part(to, array, False, source)[0]
+
+    def _swap_part(
+        self, to: int | None, array: np.ndarray, more: bool, source: int | None
+    ) -> tuple[np.ndarray, bool]:
+        """Returns what came from `source`, and whether more of its chunk follows."""
         sends = [] if to is None else [(to, NOTHING if self._conflict else array)]
+        sent_label = self._label + MORE if more else self._label
         if source is None:
-            self._run_round(sends, [], self._label)
-            return NOTHING
-        (message,) = self._run_round(sends, [source], self._label)
-        if message.label != self._label and not self._conflict:
-            difference = f"rank {source} asked for {message.label}, and rank {self._rank} for {self._label}"
-            self._label = message.label if message.label.startswith(CONFLICT) else CONFLICT + difference
-        return message.array
+            self._run_round(sends, [], sent_label)
+            return NOTHING, False
+        (message,) = self._run_round(sends, [source], sent_label)
+        label = message.label.removesuffix(MORE)
+        if label != self._label and not self._conflict:
+            difference = f"rank {source} asked for {label}, and rank {self._rank} for {self._label}"
+            self._label = label if label.startswith(CONFLICT) else CONFLICT + difference
+        return message.array, label != message.label
 
     def _add(self, received: np.ndarray, own: np.ndarray) -> np.ndarray:
         if not self._conflict:

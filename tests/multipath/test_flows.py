@@ -11,7 +11,7 @@ from support.labs import eventually
 from support.loopback_flows import FakeContext, describe, loopback_ranks
 from switchsum.hostlib import errors
 from switchsum.hostlib.description import MULTIPATH_MODES
-from switchsum.hostlib.flows import Flows, mailbox, transport
+from switchsum.hostlib.flows import Flows, collectives, mailbox, transport
 
 ALLREDUCES = [Flows.ring_allreduce, Flows.halving_doubling_allreduce]
 
@@ -135,6 +135,38 @@ def test_on_a_mismatch_every_rank_raises_and_the_job_goes_on(allreduce, odd):
 
     with loopback_ranks(6) as ranks:
         assert ranks.each(take_part) == [[6, 6, 6]] * 6
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("dtype", ["f4", ">f8"])
+def test_a_ring_of_halved_chunks_gives_the_bits_of_whole_ones(size, dtype, monkeypatch):
+    def take_part(flows, rank):
+        before = flows.stats()["messages_sent"]
+        mean = flows.ring_allreduce(noise(rank, 1003).astype(dtype), "mean")
+        return mean.tobytes(), flows.stats()["messages_sent"] - before
+
+    with loopback_ranks(size) as ranks:
+        ((bits, messages),) = set(ranks.each(take_part))
+        assert messages == 2 * (size - 1)
+        monkeypatch.setattr(collectives, "HALVED_CHUNK_BYTES", 100)
+        assert ranks.each(take_part) == [(bits, 2 * messages)] * size
+
+
+@pytest.mark.parametrize(
+    "counts", [(9, 900), (900, 901), (900, 9, 9, 9), (900, 900, 9, 900), (9, 900, 0, 901)]
+)
+def test_ranks_that_would_cut_a_ring_differently_all_raise_and_leave_no_message(counts, monkeypatch):
+    monkeypatch.setattr(collectives, "HALVED_CHUNK_BYTES", 100)
+
+    def take_part(flows, rank):
+        array = np.ones(counts[rank])
+        with pytest.raises(errors.MismatchError, match=r"asked for .*\], and rank .*\]$"):
+            flows.ring_allreduce(array)
+        assert (array == 1).all()
+        return set(flows.ring_allreduce(np.ones(900))), flows.stats()["backlog_bytes"]
+
+    with loopback_ranks(len(counts)) as ranks:
+        assert ranks.each(take_part) == [({len(counts)}, 0)] * len(counts)
 
 
 @pytest.mark.parametrize(

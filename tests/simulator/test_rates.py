@@ -94,3 +94,17 @@ def test_ranks_in_step_get_through_a_buffer_too_small_for_all_their_resends():
     with Lab(leaf_spine(1, 0, 4), clock="virtual", switch_slots=0, queue_kb=17, host_jitter=0, **FAST) as lab:
         lab.admit("job", workers=4)
         assert run_on_ranks(lab, "job", spill, connect={"timeout": 5}) == [[4] * 3000] * 4
+
+
+def test_a_ring_keeps_its_links_busy_between_steps():
+    def second_ring(job):
+        array = job.flows.ring_allreduce(np.ones(MB // 4, np.float32))
+        job.barrier()
+        began = job.now()
+        assert (job.flows.ring_allreduce(array) == 16).all()
+        return job.now() - began
+
+    with Lab(leaf_spine(4, 3, 1), clock="virtual", link_mbit=50) as lab:
+        lab.admit("job", workers=4)
+        on_the_wire_s = 8 * (1.5 * MB) / 50e6
+        assert on_the_wire_s / max(run_on_ranks(lab, "job", second_ring)) >= 0.95  # Whole chunks give 0.89.

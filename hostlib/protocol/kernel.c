@@ -1,5 +1,5 @@
-/* The codec's three loops for float32, each in one pass, and again for short arrays. kernel.py loads this where it could be built,
- * and codec.py has the same arithmetic in NumPy: both give the same bits. */
+/* The codec's three loops for float32, each in one pass, and again for short arrays. kernel.py loads this
+ * where it could be built, and codec.py has the same arithmetic in NumPy: both give the same bits. */
 
 #include <math.h>
 #include <stdint.h>

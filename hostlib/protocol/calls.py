@@ -107,6 +107,8 @@ class RankCore:
         kind = message["type"]
         if kind in ("go", "mismatch"):
             self._agree(message, data)
+        elif kind == "roll":
+            self._send({"type": "present"}, b"")
         elif kind == "welcome":
             self.run = message["run"]
             self._start_run(message["run"], message["ring"])

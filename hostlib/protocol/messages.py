@@ -9,7 +9,7 @@ from typing import Any
 
 from switchsum.hostlib.description import JobDescription
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAIN_STREAM = ""
 SUM, COPY = "sum", "copy"  # The two kinds of collective, of which one each can run at once.
 RANK_COUNTERS = ("sent", "resent", "marks", "window", "switch_bytes", "host_bytes")

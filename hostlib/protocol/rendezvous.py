@@ -5,6 +5,7 @@ It gathers the ranks into a run, opens each collective once all have asked for i
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from switchsum.hostlib.protocol import wire
 from switchsum.hostlib.protocol.channels import ChannelLedger
 from switchsum.hostlib.protocol.congestion import ring_size
 from switchsum.hostlib.protocol.destinations import Destination, to_rank
+from switchsum.hostlib.protocol.lobby import Lobby
 from switchsum.hostlib.protocol.matching import Opening, agree
 from switchsum.hostlib.protocol.merging import COUNTERS, ServerCore
 from switchsum.hostlib.protocol.messages import (
@@ -57,8 +59,8 @@ class Rendezvous:
         self.description = description
         self._size = len(description.ranks)
         self._send, self._hang_up, self._draw_run = send, hang_up, draw_run
-        self._members: dict[Hashable, _Member] = {}
-        self._lobby: dict[int, _Member] = {}
+        self._members: dict[Hashable, _Member] = {}  # In the order of their greetings.
+        self._lobby = Lobby(self._size)
         self._running: list[_Member] = []
         self._ending = (math.inf, "")  # When the run will end, and why.
         self._pinged_at = -math.inf
@@ -77,11 +79,13 @@ class Rendezvous:
     def receive(self, link: Hashable, message: Message, data: bytes, now: float) -> None:
         member = self._members.get(link)
         if member is None:
-            self._greet(link, message, now)
+            self._greet(link, message)
             return
-        self._take_report(member.rank, message.get("report"))
+        waiting = link in self._lobby
+        if not waiting:
+            self._take_report(member.rank, message.get("report"))
         stream = str(message.get("stream", MAIN_STREAM))
-        if message["type"] == "open" and self.core and self._lobby.get(member.rank) is not member:
+        if message["type"] == "open" and self.core and not waiting:
             member.openings.setdefault(stream, deque()).append(Opening(message, data, now))
             self._open_collectives(self._group(message), stream, now)
         elif message["type"] == "answered":
@@ -97,6 +101,8 @@ class Rendezvous:
             self._send(link, self._status(member, str(message.get("phase")), stream, now), b"")
         elif message["type"] == "pong" and isinstance(message.get("calls"), list):
             member.pinged_at, member.calls = math.inf, tuple(map(str, message["calls"]))
+        elif message["type"] == "present" and waiting:
+            self._count_in(member, now)
         elif message["type"] == "bye":
             self._leave(member, "left the job", math.inf, now)
         elif message["type"] == "abort":
@@ -164,7 +170,7 @@ class Rendezvous:
                 if not asked.gone:
                     self._send(asked.link, {"type": "lacking", "fragment": seen[0]}, b"")
 
-    def _greet(self, link: Hashable, message: Message, now: float) -> None:
+    def _greet(self, link: Hashable, message: Message) -> None:
         rank = message.get("rank")
         if message["type"] != "hello" or message.get("version") != PROTOCOL_VERSION:
             why = f"it speaks version {PROTOCOL_VERSION} of the protocol; install the same release everywhere"
@@ -173,20 +179,28 @@ class Rendezvous:
         elif not isinstance(rank, int) or not 0 <= rank < self._size:
             why = f"the tenant has no rank {rank}"
         else:
-            # Only one process can hold a rank's UDP port, so any earlier one is dead.
-            for earlier in [member for member in self._members.values() if member.rank == rank]:
-                if self.knows(earlier.link):
-                    self._leave(earlier, "was started again", now, now)
-            self._members[link] = self._lobby[rank] = _Member(rank, link)
-            if len(self._lobby) == self._size:
-                self._start_run()
+            self._members[link] = _Member(rank, link)
+            for called in self._lobby.enter(link, rank):
+                self._send(called, {"type": "roll"}, b"")
             return
         self._send(link, {"type": "refused", "why": why}, b"")
         self._hang_up(link)
 
-    def _start_run(self) -> None:
+    def _count_in(self, member: _Member, now: float) -> None:
+        self._lobby.answer(member.link)
+        # Only one process can hold a rank's UDP port, so any that greeted before this one is dead.
+        before = itertools.takewhile(lambda other: other is not member, self._members.values())
+        for earlier in [other for other in before if other.rank == member.rank]:
+            if self.knows(earlier.link):
+                self._leave(earlier, "was started again", now, now)
+        if len(present := self._lobby.present()) == self._size:
+            self._start_run([present[rank] for rank in range(self._size)])
+
+    def _start_run(self, links: Sequence[Hashable]) -> None:
         run, ring = self._draw_run(), ring_size(self.description)
-        self._running = [self._lobby.pop(rank) for rank in range(self._size)]
+        for link in links:
+            self._lobby.leave(link)
+        self._running = [self._members[link] for link in links]
         self.core = ServerCore(self.description.tenant_id, run, self._size, self.counters, ring)
         self.core.by_trees, self._wishes = self.description.adaptive, Wishes()
         self._ledger = ChannelLedger([rank.leaf for rank in self.description.ranks])
@@ -240,8 +254,9 @@ class Rendezvous:
     def _status(self, asker: _Member, phase: str, stream: str, now: float) -> Message:
         """Whom the asker's call waits for, who is silent, and what the others are in."""
         members, missing = [member for member in self._running if not member.gone], []
-        if self._lobby.get(asker.rank) is asker:
-            members, missing = [], [rank for rank in range(self._size) if rank not in self._lobby]
+        joined = {*self._lobby.present(), asker.rank} if asker.link in self._lobby else set()
+        if joined:
+            members, missing = [], [rank for rank in range(self._size) if rank not in joined]
         elif phase == "summing" and self.core:
             missing = self.core.missing_ranks()
         elif stream in asker.openings:
@@ -253,7 +268,7 @@ class Rendezvous:
                 calls.setdefault(member.calls, []).append(member.rank)
         return {
             "type": "status",
-            "joined": len(self._lobby),
+            "joined": len(joined),
             "missing": missing,
             "silent": [member.rank for member in members if now - member.pinged_at >= SILENT_S],
             "calls": list(calls.items()),
@@ -263,8 +278,8 @@ class Rendezvous:
         del self._members[member.link]
         self._hang_up(member.link)
         member.gone = f"rank {member.rank} ({self.description.ranks[member.rank].host}) {how}"
-        if self._lobby.get(member.rank) is member:
-            del self._lobby[member.rank]
+        if member.link in self._lobby:
+            self._lobby.leave(member.link)
             return
         member.openings.clear()
         self._ending = min(self._ending, (fatal_at, member.gone))

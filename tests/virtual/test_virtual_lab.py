@@ -103,6 +103,18 @@ def test_ranks_that_wait_for_each_other_are_named_at_once(lab):
     assert len(run_on_ranks(lab, "pair", timed_sum)) == 2
 
 
+def test_a_launch_that_gave_up_behind_a_cut_does_not_end_the_next(lab):
+    def outlast_the_old_connection(job):
+        job.sleep(3)
+        return job.allreduce(np.ones(100))[0]
+
+    lab.link("h5", "leaf2", up=False)
+    with pytest.raises(LabTimeoutError, match="rank 1 on h5 waits in connect"):
+        run_on_ranks(lab, "pair", timed_sum, timeout=3)
+    lab.link("h5", "leaf2", up=True)
+    assert run_on_ranks(lab, "pair", outlast_the_old_connection) == [2, 2]
+
+
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [(lambda job: time.sleep(0), r"job\.sleep"), (lambda job: threading.Thread().start(), r"job\.spawn")],

@@ -7,13 +7,13 @@ control Multipath(in headers_t hdr, inout metadata_t meta, in standard_metadata_
         if (hdr.ipv4.dscp != DSCP_SPRAY) {
             // The salt stands for the pair of leaves. Hosts' addresses stay out, so that a rack's sum takes
             // one path whichever rank's packet carries it, and one list of ports serves a whole rack.
-            // The DSCP is in, since it is all that a host can change to move an open TCP connection.
             bit<32> mixed;
-            bit<32> salt = meta.salt + (bit<32>) hdr.ipv4.dscp;
             hash(mixed, HashAlgorithm.crc32, 32w0,
-                 { salt, hdr.ipv4.protocol, meta.source_port, meta.target_port }, 64w0x100000000);
+                 { meta.salt, hdr.ipv4.protocol, meta.source_port, meta.target_port }, 64w0x100000000);
             // A CRC is linear: without this product, flows that collide would collide under every salt.
-            mixed = (mixed * 0x9E3779B1) >> 16;
+            // The DSCP is all that a host can change to move an open TCP connection. Each step of it turns
+            // the choice by 0.618 of a round, and so to another one if there are three or more.
+            mixed = ((mixed + (bit<32>) hdr.ipv4.dscp) * 0x9E3779B1) >> 16;
             meta.choice = (bit<8>) ((mixed * (bit<32>) meta.choices) >> 16);
         } else if (hdr.sum.isValid()) {
             hash(meta.choice, HashAlgorithm.identity, 8w0, { hdr.sum.fragment[31:0] }, meta.choices);

@@ -13,6 +13,7 @@
 #define CARD_BYTES 65536 /* Of all its connections, that a host lets wait in its card. */
 #define THIN_SEGMENTS 4  /* As under Linux's TCP_THIN_LINEAR_TIMEOUTS, a control connection with fewer out */
 #define LINEAR_TIMEOUTS 6 /* does not back off for so many. */
+#define FIRST_DETOUR_DSCP 4
 #define LONGEST_BACKOFF_PS (PS_A_SECOND * 2 / 5)
 
 typedef struct Piece {
@@ -39,7 +40,7 @@ struct Connection {
     u32 room, lowest, next, received_below, calm_from, flying, lost;
     double window, threshold;
     u64 round_trip_ps, deviation_ps, heard_ps, timer_ps, resent;
-    /* As in detours.py, the sender draws a DSCP after so many timeouts, and the receiver on a copy. 0 is never. */
+    /* As in detours.py, the sender takes the next DSCP after so many timeouts, and the receiver on a copy. 0 is never. */
     u8 moves_after, detour, answer_detour;
     u64 delivered, marked, reported_resent;
 };
@@ -54,7 +55,7 @@ static u64 timeout_ps(const Connection *c) {
     return most(base_ps, least(LONGEST_BACKOFF_PS, base_ps << least(c->timeouts - linear, 20)));
 }
 
-INLINE u8 draw_detour(Network *network) { return random_between(&network->random, 2, 63) << 2; }
+INLINE u8 next_detour(u8 tos) { return (u8)(tos + 4) > 4 ? tos + 4 : FIRST_DETOUR_DSCP << 2; }
 
 static void arm_timer(Network *network, Connection *c) {
     u64 due_ps = c->heard_ps + timeout_ps(c);
@@ -186,7 +187,7 @@ static void take_timer(Network *network, Connection *c) {
         for (u32 number = c->lowest; number != c->next; number++) declare_lost(c, segment(c, number));
         if (c->timeouts) c->window = 1;
         c->timeouts += c->timeouts < UINT8_MAX, c->heard_ps = network->now_ps;
-        if (c->moves_after && c->timeouts >= c->moves_after) c->detour = draw_detour(network);
+        if (c->moves_after && c->timeouts >= c->moves_after) c->detour = next_detour(c->detour);
     }
     go_on(network, c);
 }
@@ -198,7 +199,7 @@ static void take_segment(Network *network, Connection *c, const Frame *frame) {
         memcpy(sent->piece->target + sent->offset, frame->bytes + SEGMENT_HEADERS, sent->length);
         sent->piece->missing -= sent->length, sent->piece = NULL;
     } else if (c->moves_after) {
-        c->answer_detour = draw_detour(network);
+        c->answer_detour = next_detour(c->answer_detour);
     }
     if ((int)(c->lowest - c->received_below) > 0) c->received_below = c->lowest;
     while (c->received_below != c->next && !segment(c, c->received_below)->piece) c->received_below++;

@@ -16,6 +16,7 @@ LOOK_EVERY_S = 0.02
 FLOW_PATIENCE = 2  # A flow can wait, since its overdue chunks go another way meanwhile.
 SLACK_US = 10_000  # On top of a round trip, before an answer is overdue.
 DETOUR_DSCPS = range(2, 64)  # 0 is the usual one, and 1 asks for spraying.
+FIRST_DETOUR_DSCP = 4  # The leaf's choice for it is about half a round from those for 0 and for 63.
 
 _TCP_THIN_LINEAR_TIMEOUTS, _SYN_SENT, _ECN_BITS = 16, 2, 3
 _INFO = struct.Struct("=BxB21xI16xI20xII24xI24xQ16xI36xII16xI4xI")
@@ -42,6 +43,12 @@ class _Info(NamedTuple):
 
 def draw_tos() -> int:
     return _random.choice(DETOUR_DSCPS) << 2
+
+
+def next_tos(tos: int) -> int:
+    """One that a leaf sends another way, if it has three. Blind draws could fail until TCP backed off."""
+    dscp = (tos >> 2) + 1
+    return (dscp if tos and dscp in DETOUR_DSCPS else FIRST_DETOUR_DSCP) << 2
 
 
 class Detour:
@@ -83,9 +90,9 @@ class Detour:
         stuck |= info.state == seen.state == _SYN_SENT
         if stuck and info.timeouts >= self._patience:
             self._moved_at = info.timeouts
-            self._take(draw_tos())
+            self._take(next_tos(self._tos))
         elif self._answered and copies > 0 and self._only_copies >= max(1, self._patience):
-            self._take(draw_tos())  # That acknowledgement was lost.
+            self._take(next_tos(self._tos))  # That acknowledgement was lost.
         elif info.segments_received != seen.segments_received:
             self._answered = True
 

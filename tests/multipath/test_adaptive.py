@@ -1,6 +1,7 @@
 """Hosts that steer for themselves, with the controller stopped. Speeds are judged on the virtual clock."""
 
 import contextlib
+import itertools
 
 import numpy as np
 import pytest
@@ -44,18 +45,19 @@ def unaided_job(kind, size_bytes, **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "spine"),
+    ("kind", "spine", "seed", "into_step"),
     [
-        pytest.param(kind, spine, marks=() if (kind, spine) == ("sum", 1) else full)
-        for kind in HOSTS
-        for spine in (1, 2, 3)  # Between them, these carry every control connection.
+        pytest.param(*case, marks=() if case == ("sum", 2, 1, 0.5) else full)
+        # Between them, the spines carry every control connection.
+        for case in itertools.product(HOSTS, (1, 2, 3), (1, 2, 3), (0.02, 0.5, 0.97))
     ],
 )
-def test_a_job_is_back_to_speed_a_millisecond_after_an_uplink_fails(kind, spine):
-    with unaided_job(kind, 4_000_000, link_mbit=100_000, delay_us=1, seed=1) as (lab, step):
+def test_a_job_is_back_to_speed_a_millisecond_after_an_uplink_fails(kind, spine, seed, into_step):
+    options = {"link_mbit": 100_000, "delay_us": 1, "seed": seed, "hash_seed": seed - 1}
+    with unaided_job(kind, 4_000_000, **options) as (lab, step):
         healthy_s = step()
-        lab.link("leaf2", f"spine{spine}", up=False, after_s=healthy_s / 2)
-        due = lab.now() + healthy_s / 2 + 0.001
+        lab.link("leaf2", f"spine{spine}", up=False, after_s=into_step * healthy_s)
+        due = lab.now() + into_step * healthy_s + 0.001
         while lab.now() + healthy_s < due:
             step()
         assert lab.now() <= due and 3 * healthy_s / (step() + step() + step()) > 0.85

@@ -1,5 +1,6 @@
 """Routing, multipath, multicast, marks, injected loss and probes, on both switches."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -16,12 +17,15 @@ from support.bench import (
     SERVER_PORT,
     UPLINKS,
     host_entries,
+    number,
     tenant_entries,
 )
 from support.frames import frame
 from support.labs import eventually
+from switchsum.controller.plan.entries import action, key
 from switchsum.hostlib.description import SPRAY_TOS
 from switchsum.hostlib.protocol import wire
+from switchsum.hostlib.sockets.detours import next_tos
 from switchsum.lab.packets import Sum
 from switchsum.p4src import layout
 
@@ -58,6 +62,18 @@ def test_the_controller_can_predict_the_hash(bench):
     predicted = [UPLINKS[layout.path_index(SALT, 6, sport, 80, 2)] for sport in range(30)]
     assert [ports(bench.push(1, plain(sport=sport))) for sport in range(30)] == [[p] for p in predicted]
     assert set(predicted) == set(UPLINKS)
+
+
+def test_each_detour_leaves_the_path_of_the_one_before(bench):
+    third = {key("paths", group=1, index=2): action("output", port=DOWNLINK)}
+    route = key("routes", address=(number("10.2.0.0"), 16))
+    bench.configure(third, {route: action("spread", group=1, paths=3, salt=SALT)})
+    detours = list(itertools.accumulate(range(62), lambda tos, _: next_tos(tos), initial=0))
+    assert detours[-1] in detours[:-1] and SPRAY_TOS not in detours
+    for sport in range(3):
+        taken = [port for tos in detours for port in ports(bench.push(1, plain(sport=sport, tos=tos)))]
+        assert len(taken) == len(detours) and all(a != b for a, b in itertools.pairwise(taken))
+    bench.configure()
 
 
 def test_a_sprayed_flow_loads_uplinks_equally_even_between_its_acks(bench):

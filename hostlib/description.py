@@ -153,11 +153,15 @@ class JobDescription:
         """A full packet's time on a link; 0 on an unshaped one."""
         return 8e-6 * self.packet_bytes / mbit if mbit else 0.0
 
+    @property
+    def slowest_packet_s(self) -> float:
+        return self.packet_s(self.slowest_mbit)
+
     @functools.cached_property
     def round_trip_s(self) -> float:
         """Of a full packet to the server and back, through empty queues."""
         links = 4 if all(rank.leaf == self.server.leaf for rank in self.ranks) else 8
-        return self.delay_s + links * self.packet_s(self.slowest_mbit)
+        return self.delay_s + links * self.slowest_packet_s
 
     @property
     def server_port(self) -> int:

@@ -68,7 +68,7 @@ def describe(fabric: Fabric, tenant: Tenant, partition: int = 0) -> job.JobDescr
     )
     # Hosts allow for a packet's time on the links of a leaf-spine fabric. To them, any more are delay.
     more_links = fabric.round_trip_links_among(tenant.leaves) - ROUND_TRIP_LINKS
-    more_s = more_links * description.packet_s(description.slowest_mbit)
+    more_s = more_links * description.slowest_packet_s
     return dataclasses.replace(description, delay_s=description.delay_s + more_s)
 
 

@@ -100,8 +100,7 @@ class Flows:
 
     def ring_allreduce(self, array: np.ndarray, op: str = "sum") -> np.ndarray:
         """Reduce in place around a ring, adding on the hosts in the array's own type."""
-        description = self._context.description
-        self._reduction(RING_TAG, array, op).ring(description.packet_s(description.slowest_mbit))
+        self._reduction(RING_TAG, array, op).ring(self._context.description.slowest_packet_s)
         return array
 
     def halving_doubling_allreduce(self, array: np.ndarray, op: str = "sum") -> np.ndarray:

@@ -151,7 +151,7 @@ class _LeafQueue(Generic[C]):
         for lane, share in zip(listed, self._rule.update(feedback), strict=True):
             lane.share = share and max(share, LEAST_SHARE)
         self._round_trip_s, self._consulted_at = description.round_trip_s, now
-        self._byte_s = description.packet_s(description.slowest_mbit) / description.packet_bytes
+        self._byte_s = description.slowest_packet_s / description.packet_bytes
         # Two chunks fill a path: what its cables hold, and a packet on each of four links.
         cables_bytes = description.delay_s * description.slowest_mbit * 1e6 / 8
         busy_bytes = int(cables_bytes / 2) + 2 * description.packet_bytes

@@ -47,7 +47,7 @@ def _leaf_limit(in_flight: float, beside_server: bool) -> int:
 
 def first_window(description: JobDescription) -> int:
     """What the cables hold, so that a long or fast fabric is busy from the first round trip on."""
-    packet_s = description.packet_s(description.slowest_mbit)
+    packet_s = description.slowest_packet_s
     return max(FIRST_WINDOW, int(description.delay_s / packet_s) if packet_s else 0)
 
 
@@ -55,6 +55,11 @@ def ring_size(description: JobDescription) -> int:
     """How far a run's newest fragment may be ahead of its oldest unanswered one: a power of two."""
     wanted = RING_WINDOWS * window_limit(description, Floors()) if description.link_mbit else 0
     return max(wire.RING, 1 << (wanted - 1).bit_length())
+
+
+def _held(feedback: WindowFeedback) -> float:
+    """The fragments that the slowest link sends in a round trip with no queue."""
+    return feedback.base_round_trip_s / feedback.packet_s if feedback.packet_s else math.inf
 
 
 class CongestionControl:
@@ -133,8 +138,7 @@ class Aimd(CongestionControl):
 
     def _step(self, feedback: WindowFeedback) -> float:
         """Fragments a round trip. The limit follows the rank's own link, which need not be the slowest."""
-        held = feedback.base_round_trip_s / feedback.packet_s if feedback.packet_s else math.inf
-        return max(1.0, min(self.limit, ROUND_TRIPS * held) / GROWTH_ROUND_TRIPS)
+        return max(1.0, min(self.limit, ROUND_TRIPS * _held(feedback)) / GROWTH_ROUND_TRIPS)
 
 
 class Abe(Aimd):
@@ -149,6 +153,16 @@ class Abe(Aimd):
     def update(self, feedback: WindowFeedback) -> float:
         self._spilled |= feedback.spilled
         return super().update(feedback)
+
+    def _grown(self, feedback: WindowFeedback) -> float:
+        """Where the limit is too wide for the slowest link, doubling ends as soon as a queue shows.
+
+        A mark would end it a round trip later, with the tenant that began first at twice the others' window.
+        """
+        held = _held(feedback)
+        if feedback.round_trip_s > feedback.base_round_trip_s and self.limit > ROUND_TRIPS * held + 1:
+            self._threshold = min(self._threshold, max(self.window, held))
+        return super()._grown(feedback)
 
     def _kept(self, feedback: WindowFeedback) -> float:
         spilled, self._spilled = self._spilled, False

@@ -55,10 +55,7 @@ class Timers:
         self._lossy_until = -math.inf
 
     def follow(self, description: JobDescription) -> None:
-        self.packet_s, self._empty_s = (
-            description.packet_s(description.slowest_mbit),
-            description.round_trip_s,
-        )
+        self.packet_s, self._empty_s = description.slowest_packet_s, description.round_trip_s
         self.base_s = self._empty_s + self._floors.window_s / 2
 
     def sample(self, elapsed_s: float) -> None:

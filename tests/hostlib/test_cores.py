@@ -12,6 +12,7 @@ from support.control import describe
 from support.cores import RUN, TENANT, Network, open_transfers
 from switchsum.hostlib.protocol import timers, wire
 from switchsum.hostlib.protocol.congestion import Abe, Aimd, FixedWindow, window_limit
+from switchsum.hostlib.protocol.feedback import WindowFeedback
 from switchsum.hostlib.protocol.merging import ServerCore
 from switchsum.hostlib.protocol.timers import BUSY_MACHINE, Floors
 from switchsum.hostlib.protocol.worker import WorkerCore
@@ -167,6 +168,24 @@ def test_abe_takes_a_fifth_for_a_mark_but_half_at_first_and_while_sums_spill():
         worker.receive([result(fragment, marked=mark) for fragment in numbers(worker.transmit(0))], 0)
         windows.append(worker.control.window)
     assert windows == pytest.approx([200, 160, 128, 64, 51.2])
+
+
+@pytest.mark.parametrize(
+    ("control", "limit", "trip_s", "window"),
+    [
+        (Abe, 480, 0.011, 10 + 1 + 1),  # It doubles to what the link holds, and then adds one a round trip.
+        (Abe, 480, 0.009, 64),  # Several paths hold more than one link does.
+        (Abe, 30, 0.011, 30),  # The queue is that of the rank's own link.
+        (Aimd, 480, 0.011, 64),
+    ],
+)
+def test_doubling_ends_when_a_queue_shows_before_a_narrow_link(control, limit, trip_s, window):
+    control = control(limit)
+    for _ in range(4):
+        results = int(control.window)
+        feedback = WindowFeedback(0, trip_s, results, base_round_trip_s=0.01, window_full=True, packet_s=1e-3)
+        control.window = control.update(feedback)
+    assert control.window == pytest.approx(window)
 
 
 @pytest.mark.parametrize(("slowest_mbit", "step"), [(25, 1), (100_000, 480 / 128), (0, 480 / 128)])

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from typing import Any
 
 CPU_PORT = 255
 TENANTS = 128
@@ -40,5 +41,13 @@ _HASHED = struct.Struct("!IBHH")
 
 def path_index(salt: int, protocol: int, source_port: int, target_port: int, count: int) -> int:
     """Which of `count` paths or trees a leaf picks for a flow that is not sprayed (multipath.p4)."""
-    digest = zlib.crc32(_HASHED.pack(salt, protocol, source_port, target_port))
+    return int(digest_index(flow_digest(salt, protocol, source_port, target_port), count))
+
+
+def flow_digest(salt: int, protocol: int, source_port: int, target_port: int) -> int:
+    return zlib.crc32(_HASHED.pack(salt, protocol, source_port, target_port))
+
+
+def digest_index(digest: Any, count: int) -> Any:
+    """It takes a number, or an array of them."""
     return ((digest * 0x9E3779B1 & 0xFFFFFFFF) >> 16) * count >> 16

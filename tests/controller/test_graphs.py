@@ -1,5 +1,6 @@
 """Routes and trees on fabrics that are not leaf-spine, followed through the entries as a switch would."""
 
+import dataclasses
 import ipaddress
 import itertools
 import random
@@ -16,7 +17,7 @@ from switchsum.controller.plan.fallback import multipath_for
 from switchsum.controller.plan.link_state import LossVerdict
 from switchsum.controller.plan.tables import wanted_entries
 from switchsum.p4src import layout
-from switchsum.topologies import fat_tree
+from switchsum.topologies import fat_tree, leaf_spine
 from switchsum.topologies.model import hops_from, neighbours_in
 
 FAT_TREE = fat_tree(4)
@@ -92,6 +93,19 @@ def test_a_fat_tree_has_a_path_and_a_tree_through_each_core():
     assert sorted(walker.path("leaf8", tenant.server, flow)[2] for flow in flows) == cores
     trees = fabric.trees("leaf1", tenant.leaves)
     assert [[far for _, far in tree if "core" in far] for tree in trees] == [[core] for core in cores]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("topology", [FAT_TREE, leaf_spine(4, 3, 1), leaf_spine(2, 16, 1)])
+def test_acknowledgements_come_back_the_way_that_their_flow_went(topology, seed):
+    fabric, tenant = dataclasses.replace(Fabric.of(topology), hash_seed=seed), everyone(topology)
+    walker, job = Walker(fabric, tenant), describe(fabric, tenant)
+    for route in job.routes:
+        sender, receiver = (topology.rack(leaf)[0] for leaf in (route.source, route.target))
+        for port in (port for path in route.paths for port in path.flow_ports):
+            there = walker.path(route.source, receiver, (layout.PROTOCOL_TCP, port, job.flow_port))
+            back = walker.path(route.target, sender, (layout.PROTOCOL_TCP, job.flow_port, port))
+            assert back == there[::-1]
 
 
 def test_a_next_hop_is_weighed_by_what_can_flow_through_it():

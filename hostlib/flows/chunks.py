@@ -15,6 +15,7 @@ SEND_BUFFER_BYTES = 4 << 20  # A `send` returns once no more than this is left t
 EARNED_PART = 0.75  # The most of a path's remaining work in one long chunk. The rest can still go elsewhere.
 LONG_PART = 3.5  # In chunks. A path with less to carry keeps to the usual length.
 SCRAP = 0.25  # Of a chunk. A shorter end of a message goes with the chunk before it.
+PILE = 4  # Chunks under way on one path. A ring has two, and their acknowledgements may be late.
 
 
 class ChunkCarrier(lanes.Carrier, Protocol):
@@ -101,6 +102,12 @@ class PathLane:
             if transit.sent_at > self.given_up_at:
                 return transit
         return None
+
+    @property
+    def behind(self) -> bool:
+        """Whether its chunks pile up, or one of them had to be sent again."""
+        transits = self.transits
+        return len(transits) >= PILE or (bool(transits) and transits[0].sent_at <= self.given_up_at)
 
     @property
     def carried_bytes(self) -> int:

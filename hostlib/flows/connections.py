@@ -189,6 +189,8 @@ class IncomingConnection:
 
     def __init__(self, accepted: socket.socket, adaptive: bool = False) -> None:
         accepted.setblocking(False)
+        if adaptive:  # It has the listener's detour. With none, acknowledgements return on the flow's path.
+            accepted.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, 0)
         self.detour = Detour(accepted, FLOW_PATIENCE) if adaptive else None
         self.socket = accepted
         self.peer: int | None = None  # Known once the greeting has been checked.

@@ -198,6 +198,10 @@ class _LeafQueue(Generic[C]):
         if late and due_at <= now:
             self._again += [each.chunk for each in late.transits if each.sent_at > late.given_up_at]
             late.given_up_at = late.transits[-1].sent_at
+        if message := self._spreadable(used):
+            for done, lane in enumerate(used):
+                length = len(message.rest) // (len(used) - done)
+                given[self._send(lane, self._chunk(lane, message, length, 1.0), now)] = None
         while used and (self._messages or self._again):  # Fair queueing, by the shares.
             lane = min(used, key=lambda lane: lane.next_turn)
             # A peer that does not read must not hold up what is meant for the others.
@@ -215,6 +219,19 @@ class _LeafQueue(Generic[C]):
         self._dial_ahead()
         self._all_full, waiting = not open_lanes, self._messages or self._again
         return min(self._oldest()[0], now + DEAF_LOOK_S if waiting else math.inf)
+
+    def _spreadable(self, used: list[PathLane]) -> QueuedMessage | None:
+        """A lone message of one chunk a path, while the paths are alike. It goes at once, in equal pieces.
+
+        Late acknowledgements would make such paths look uneven, and the longest piece sets a message's time.
+        """
+        alike = len({(lane.share, lane.slowness) for lane in used}) == 1
+        if len(self._messages) != 1 or self._again or not alike or any(lane.behind for lane in used):
+            return None
+        (message,) = self._messages
+        each_bytes = len(message.rest) // len(used)
+        fits = each_bytes >= MIN_PIECE_BYTES and round(each_bytes / self._busy_bytes) <= 1
+        return message if fits and not message.offset else None
 
     def _dial_ahead(self) -> None:
         """A handshake that began only when its lane had room again would leave the path idle."""
@@ -313,7 +330,10 @@ class _LeafQueue(Generic[C]):
         message = self._next_message(lane, deaf)
         if not message or not (measured := self._measure(lane, len(message.rest))):
             return None
-        length, stretch = measured  # An empty array is one chunk of no length.
+        return self._chunk(lane, message, *measured)
+
+    def _chunk(self, lane: PathLane, message: QueuedMessage, length: int, stretch: float) -> FlowChunk:
+        """An empty array is one chunk of no length."""
         outbox, envelope = message.outbox, message.envelope
         header = framing.PIECE.pack(
             message.number, message.offset, length, next(outbox.serials), len(envelope)

@@ -12,6 +12,7 @@ from support.labs import eventually
 from support.loopback_flows import FakeContext, describe, loopback_ranks
 from switchsum.hostlib.description import Route
 from switchsum.hostlib.flows import connections, framing, lanes
+from switchsum.hostlib.flows.chunks import PILE
 from switchsum.hostlib.flows.dispatch import Dispatcher, Wiring
 from switchsum.hostlib.flows.transport import LEAST_CHUNK_BYTES
 from switchsum.hostlib.protocol.feedback import Feedback
@@ -103,6 +104,26 @@ def test_equal_paths_get_equal_bytes_when_the_messages_do_not_divide_among_them(
     assert len(loads) == 3 and max(loads.values()) < 1.02 * 4 * size / 3
 
 
+def test_short_messages_go_in_equal_pieces_until_a_path_is_behind():
+    pipes = {}
+
+    def connect(peer, ports, _):
+        return pipes.setdefault(ports, Pipe(0))
+
+    wiring = Wiring(connect, lambda: None, Counter(), 1.0, LEAST_CHUNK_BYTES)
+    dispatcher = Dispatcher(FakeContext(0, describe(8, "adaptive")), wiring)
+    for number in range(8):
+        dispatcher.consult([1], number * TICK_S)
+        dispatcher.post([(1, number, framing.FlowMessage(0, np.zeros(36_000, "u1")))])
+        dispatcher.deal(number * TICK_S, [1])
+        late, *others = pipes.values()
+        for pipe in others:
+            pipe.arrived = pipe.queued_bytes
+    assert late.chunks == [12_000] * PILE
+    assert all(pipe.chunks[:PILE] == late.chunks for pipe in others)
+    assert sum(sum(pipe.chunks) for pipe in others) > 2 * 8 * 12_000
+
+
 def test_only_a_path_that_keeps_up_gets_long_chunks():
     pipes = {}
     ticks, _ = ticks_to_send(
@@ -173,6 +194,15 @@ def test_a_chunk_that_stalls_halfway_is_sent_again_and_its_rest_harms_nothing(mo
         sender.close()
         eventually(lambda: not receiver._transport._incoming)
         assert (received == -1).all() and receiver.stats()["bytes_received"] == ARRAY.nbytes
+
+
+def test_acknowledgements_do_not_keep_the_detour_of_the_handshake():
+    with loopback_ranks(2, "adaptive") as (sender, receiver):
+        listener = receiver._transport._listener
+        eventually(lambda: listener.getsockopt(socket.IPPROTO_IP, socket.IP_TOS))
+        sender.send(ARRAY, 1)
+        receiver.recv(0)
+        assert [each.detour.taken for each in receiver._transport._incoming] == [False] * 3
 
 
 @pytest.mark.parametrize("mode", ["split", "adaptive"])

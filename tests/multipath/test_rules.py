@@ -112,6 +112,24 @@ def test_tenants_that_fill_an_even_fabric_keep_its_links_busy(multipath, link_mb
     assert measured.correct and ideal_s < measured.seconds < 1.05 * ideal_s
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tenant_that_starts_a_moment_early_does_not_crowd_the_others_out(seed):
+    def late(job, delay_s):
+        job.sleep(delay_s)
+        return patterns.aggregation(job, 2 << 20)
+
+    with Lab("four-racks", clock="virtual", link_mbit=1000, uplink_mbit=25, seed=seed) as lab:
+        tenants = [f"team{number}" for number in range(4)]
+        for tenant, hosts in zip(tenants, fabric.teams(lab.topology), strict=True):
+            lab.admit(tenant, hosts=hosts)
+        with rank_pool(lab) as pool:
+            pool.call(tenants, patterns.meet)
+            pool.start(tenants, late, per_rank=np.repeat([0, 0.002, 0.004, 0.006], 4).tolist())
+            spans = pool.results()
+    seconds = max(span.ended_at for span in spans) - min(span.started_at for span in spans)
+    assert seconds < 1.045 * 2 * 8 * (2 << 20) / 25e6
+
+
 @pytest.mark.parametrize("trouble", [(50, 0, 10), (50, 10, 0), (0, 0, 50)])
 def test_trouble_that_all_paths_have_moves_nothing(trouble):
     rule = Adaptive(3)

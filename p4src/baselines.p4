@@ -37,6 +37,7 @@ control TurnAround(inout headers_t hdr, inout metadata_t meta, in bit<8> tree_co
         hdr.ports.target = RESULT_PORT_BASE + (bit<16>) hdr.sum.tenant;
         hdr.ipv4.source = hdr.ipv4.target;  // A host drops what comes from its own address.
         meta.role = ROLE_HOST;
-        hash(meta.choice, HashAlgorithm.identity, 8w0, { hdr.sum.fragment[31:0] }, tree_count);
+        bit<32> turn = turn_of(hdr.sum);
+        hash(meta.choice, HashAlgorithm.identity, 8w0, { turn }, tree_count);
     }
 }

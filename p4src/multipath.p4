@@ -1,5 +1,10 @@
 // Chooses one of meta.choices paths or multicast trees.
 
+// Tenants start at different paths, or those in step would all take the same one at once.
+bit<32> turn_of(in sum_t sum) {
+    return sum.fragment[31:0] + (bit<32>) sum.tenant;
+}
+
 control Multipath(in headers_t hdr, inout metadata_t meta, in standard_metadata_t std) {
     register<bit<8>>(2 * PATH_GROUPS) turns;
 
@@ -16,8 +21,7 @@ control Multipath(in headers_t hdr, inout metadata_t meta, in standard_metadata_
             mixed = ((mixed + (bit<32>) hdr.ipv4.dscp) * 0x9E3779B1) >> 16;
             meta.choice = (bit<8>) ((mixed * (bit<32>) meta.choices) >> 16);
         } else if (hdr.sum.isValid()) {
-            // Tenants start at different paths, or those in step would all take the same one at once.
-            bit<32> turn = hdr.sum.fragment[31:0] + (bit<32>) hdr.sum.tenant;
+            bit<32> turn = turn_of(hdr.sum);
             hash(meta.choice, HashAlgorithm.identity, 8w0, { turn }, meta.choices);
         } else {
             // Large and small frames take turns apart, or data could fall on one path and its ACKs on another.

@@ -30,7 +30,7 @@ def test_atp_holds_a_slot_until_the_result_passes(bench):
 def test_switchml_multicasts_the_sum_and_the_server_sees_nothing(bench):
     answer = {key("baselines", tenant=1): action("answer_here", bitmap=0b111, trees=2)}
     bench.configure(tenant_entries(1, reserved=range(1)), answer)
-    for fragment, uplink in enumerate(UPLINKS):
+    for fragment, uplink in enumerate(reversed(UPLINKS)):  # Tenant 1 starts on tree 1.
         caused = all_ranks(bench, run=2, fragment=fragment)
         assert read(caused) == [(port, 0b111, 6) for port in (*RANK_PORTS, uplink)]
         for packet in (Ether(data) for _, data in caused):

@@ -1,7 +1,8 @@
-// Lets TCP's acknowledgements overtake data. Behind data they arrive in bunches, so their senders stop and start,
-// and links idle. A port with no entry has one queue for all: BMv2 drops a packet whose queue it lacks.
+// Lets TCP's acknowledgements and the tenants' control connections overtake data. Behind data, acknowledgements arrive
+// in bunches, so their senders stop and start, and a collective's opening round waits in every queue, both ways.
+// A port with no entry has one queue for all: BMv2 drops a packet whose queue it lacks.
 
-control Acknowledgements(in metadata_t meta, inout standard_metadata_t std) {
+control Acknowledgements(in headers_t hdr, in metadata_t meta, inout standard_metadata_t std) {
     @name(".expedite")
     action expedite(bit<3> priority) {
         std.priority = priority;
@@ -17,7 +18,11 @@ control Acknowledgements(in metadata_t meta, inout standard_metadata_t std) {
 
     apply {
         // A connection's start and end keep their place, since a reset that overtook data would destroy it.
-        if (meta.tcp_payload_bytes == 0 && (meta.tcp_flags & TCP_ACK_RST_SYN_FIN) == TCP_ACK) {
+        bool bare = meta.tcp_payload_bytes == 0 && (meta.tcp_flags & TCP_ACK_RST_SYN_FIN) == TCP_ACK;
+        // All of a control connection goes ahead, so it keeps its order.
+        bool of_server = (meta.source_port & PORT_BASE_MASK) == GRADIENT_PORT_BASE
+                         || (meta.target_port & PORT_BASE_MASK) == GRADIENT_PORT_BASE;
+        if (bare || (of_server && hdr.ipv4.protocol == PROTOCOL_TCP)) {
             acknowledgements.apply();
         }
     }

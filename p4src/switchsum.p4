@@ -44,7 +44,7 @@ control Pipeline(inout headers_t hdr, inout metadata_t meta, inout standard_meta
         if (meta.dropped == 0) {
             if (hdr.ipv4.isValid() && !hdr.packet_out.isValid()) {
                 forwarding.apply(hdr, meta, std);
-                acks.apply(meta, std);
+                acks.apply(hdr, meta, std);
             } else if (hdr.ethernet.isValid() && hdr.ethernet.ether_type == ETHERTYPE_PROBE) {
                 probes.apply(hdr, meta, std);
             } else {

@@ -93,7 +93,8 @@ class FabricOptions:
     mark_kb: float | None = option(QUEUE, "Queue depth above which a switch port marks ECN.")
     ack_priority: int | None = option(
         Domain(int, "N", most=7),
-        "The switch queue for TCP's acknowledgements; data has 0. A lab's default is 1, or 0 on BMv2.",
+        "The switch queue for TCP's acknowledgements and for control messages; data has 0. "
+        "A lab's default is 1, or 0 on BMv2.",
     )
     mtu: int | None = option(Domain(int, "BYTES", MIN_MTU, MAX_MTU), "MTU of every link.")
     hash_seed: int = option(SEED, "Seed of the ECMP hash.", 0)

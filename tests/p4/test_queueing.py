@@ -81,10 +81,15 @@ SACK = [("Timestamp", (1, 2)), ("NOP", None), ("NOP", None), ("SAck", (1, 2, 3, 
         (TCP(flags="A") / bytes(256), 1, False),
         *((TCP(flags=flags), 1, False) for flags in ("AF", "AR", "AS", "S")),
         (UDP() / bytes(TCP(flags="A"))[8:], 1, False),
+        (TCP(dport=0x5203, flags="A") / bytes(256), 1, True),
+        (TCP(sport=0x527F, flags="AF"), 1, True),
+        (TCP(dport=0x5203, flags="A") / bytes(256), 0, False),
+        (TCP(dport=0x5403, flags="A") / bytes(256), 1, False),
+        (UDP(sport=0x5203, dport=9) / bytes(256), 1, False),
     ],
     ids=lambda value: getattr(value, "summary", value.__str__)(),
 )
-def test_only_a_bare_acknowledgement_overtakes_data(segment, ack_priority, overtakes):
+def test_only_bare_acknowledgements_and_control_connections_overtake_data(segment, ack_priority, overtakes):
     fabric = dataclasses.replace(Fabric.of(leaf_spine(1, 0, 3), link_mbit=80), ack_priority=ack_priority)
     switch = switch_with(wanted_entries(fabric, [], {})["leaf1"])
     switch.ports[SERVER_PORT].configure(mbit=80)

@@ -40,6 +40,7 @@ struct Connection {
     u32 room, lowest, next, received_below, calm_from, flying, lost;
     double window, threshold;
     u64 round_trip_ps, deviation_ps, heard_ps, timer_ps, resent;
+    u64 sampled_ps, samples; /* The sum and the number of the round trips since the last feedback. */
     /* As in detours.py, the sender takes the next DSCP after so many timeouts, and the receiver on a copy. 0 is never. */
     u8 moves_after, detour, answer_detour;
     u64 delivered, marked, reported_resent;
@@ -166,6 +167,7 @@ static void take_acknowledgement(Network *network, Connection *c, const u8 *fram
     if (sample_ps) {
         c->deviation_ps += (llabs((i64)(sample_ps - c->round_trip_ps)) - (i64)c->deviation_ps) / 4;
         c->round_trip_ps += (i64)(sample_ps - c->round_trip_ps) / 8;
+        c->sampled_ps += sample_ps, c->samples++;
         /* What left well before this one is lost. Spraying reorders more, and is given longer. */
         u64 patience_ps = c->tos ? c->round_trip_ps : c->round_trip_ps / 4;
         for (u32 earlier = c->lowest; (int)(number - earlier) > 0; earlier++) {
@@ -259,8 +261,8 @@ EXPORT void connection_adapt(Connection *c, u64 timeouts) { c->moves_after = tim
 /* Gives the round trip, and the segments delivered, marked and lost since the last call, as a `Detour` does. */
 EXPORT void connection_feedback(Connection *c, u64 *out) {
     u64 resent = c->resent - c->reported_resent, delivered = c->detour ? 0 : c->delivered;
-    out[0] = delivered ? c->round_trip_ps : 0, out[1] = delivered, out[2] = delivered ? c->marked : 0;
-    out[3] = resent + c->delivered - delivered;
-    c->delivered = c->marked = 0, c->reported_resent = c->resent;
+    out[0] = delivered && c->samples ? c->sampled_ps / c->samples : 0, out[1] = delivered;
+    out[2] = delivered ? c->marked : 0, out[3] = resent + c->delivered - delivered;
+    c->delivered = c->marked = c->sampled_ps = c->samples = 0, c->reported_resent = c->resent;
     if (c->lowest == c->next) c->detour = 0;
 }

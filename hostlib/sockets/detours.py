@@ -15,6 +15,7 @@ from switchsum.hostlib.protocol.feedback import Feedback
 LOOK_EVERY_S = 0.02
 FLOW_PATIENCE = 2  # A flow can wait, since its overdue chunks go another way meanwhile.
 SLACK_US = 10_000  # On top of a round trip, before an answer is overdue.
+KEPT_BY_SMOOTHING = 7 / 8  # Of TCP's average round trip, at each sample (RFC 6298).
 DETOUR_DSCPS = range(2, 64)  # 0 is the usual one, and 1 asks for spraying.
 FIRST_DETOUR_DSCP = 4  # The leaf's choice for it is about half a round from those for 0 and for 63.
 
@@ -49,6 +50,15 @@ def next_tos(tos: int) -> int:
     """One that a leaf sends another way, if it has three. Blind draws could fail until TCP backed off."""
     dscp = (tos >> 2) + 1
     return (dscp if tos and dscp in DETOUR_DSCPS else FIRST_DETOUR_DSCP) << 2
+
+
+def recent_trip(earlier: float, smoothed: float, samples: int) -> float:
+    """What the last samples say, with TCP's earlier average taken out of its present one; 0 if nothing.
+
+    That average may be of queues that are long gone, and would make an idle connection's path look narrow.
+    """
+    kept = KEPT_BY_SMOOTHING**samples if earlier else 0.0
+    return max(0.0, (smoothed - kept * earlier) / (1 - kept)) if samples else 0.0
 
 
 class Detour:
@@ -104,13 +114,14 @@ class Detour:
         """For the path that its ports pick, to which it returns once nothing is in flight."""
         earlier, info = self._reported, self._info()
         self._reported = info
-        delivered, marked, resent, needless = (
+        delivered, marked, resent, needless, answers = (
             (getattr(info, name) - getattr(earlier, name)) % 2**32
-            for name in ("delivered", "marked", "resent", "resent_needlessly")
+            for name in ("delivered", "marked", "resent", "resent_needlessly", "segments_received")
         )
         lost = max(0, resent - needless)
         if not self._tos:
-            return Feedback(0.0, info.round_trip_us / 1e6 if delivered else 0.0, delivered, marked, lost)
+            trip_us = recent_trip(earlier.round_trip_us, info.round_trip_us, min(answers, delivered))
+            return Feedback(0.0, trip_us / 1e6, delivered, marked, lost)
         if not info.in_flight:
             self._take(0)
         return Feedback(lost=lost and lost + delivered)  # Unless the timeout was a mistake, it carried none.

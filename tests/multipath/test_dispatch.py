@@ -16,6 +16,7 @@ from switchsum.hostlib.flows.chunks import PILE
 from switchsum.hostlib.flows.dispatch import Dispatcher, Wiring
 from switchsum.hostlib.flows.transport import LEAST_CHUNK_BYTES
 from switchsum.hostlib.protocol.feedback import Feedback
+from switchsum.hostlib.sockets.detours import recent_trip
 
 ARRAY = np.arange(500_000, dtype=np.int32)
 TICK_S = 0.001
@@ -165,6 +166,16 @@ def test_looks_are_wanted_only_while_a_free_path_awaits_an_arrival():
 def test_a_peer_that_does_not_read_holds_up_no_other_for_long(deaf):
     ticks, _ = ticks_to_send(lambda peer, _: 0 if peer == deaf else 2000, (1, 3), [4 - deaf])
     assert ticks * TICK_S < lanes.LONGEST_WAIT_S + 0.5
+
+
+@pytest.mark.parametrize("samples", [1, 2, 5, 40])
+def test_a_round_trip_is_that_of_the_new_samples_alone(samples):
+    smoothed = stale = 50_000
+    for _ in range(samples):
+        smoothed += (12_000 - smoothed) / 8
+    assert recent_trip(stale, smoothed, samples) == pytest.approx(12_000)
+    assert recent_trip(stale, stale, 0) == 0
+    assert recent_trip(0, 12_000, samples) == 12_000  # TCP's first sample is its average.
 
 
 def test_each_serial_is_new_once():

@@ -225,8 +225,9 @@ class _LeafQueue(Generic[C]):
 
         Late acknowledgements would make such paths look uneven, and the longest piece sets a message's time.
         """
-        alike = len({(lane.share, lane.slowness) for lane in used}) == 1
-        if len(self._messages) != 1 or self._again or not alike or any(lane.behind for lane in used):
+        if len(self._messages) != 1 or self._again:
+            return None
+        if len({(lane.share, lane.slowness) for lane in used}) != 1 or any(lane.behind for lane in used):
             return None
         (message,) = self._messages
         each_bytes = len(message.rest) // len(used)

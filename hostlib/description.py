@@ -138,6 +138,7 @@ class JobDescription:
     peer_words: int = 0  # Words in a full packet between ranks; 0 if the switches cannot carry one.
     partition: int = 0  # Where switches multicast sums themselves: its slots, which bound a rank's window.
     congestion: str = DEFAULT_CONGESTION  # For ranks that name none themselves.
+    mtu: int = 0  # Of the links; 0 if unknown.
 
     @property
     def adaptive(self) -> bool:
@@ -273,6 +274,7 @@ def _parse(raw: dict[str, Any]) -> JobDescription:
         congestion=str(raw.get("congestion", "aimd")),  # What a description from 0.1 meant.
         partition=max(0, int(raw.get("partition", 0))),
         peer_words=min(MAX_WORDS, max(0, int(raw.get("peer_words", 0)))),
+        mtu=max(0, int(raw.get("mtu", 0))),
     )
 
 

@@ -37,6 +37,7 @@ def describe(fabric: Fabric, tenant: Tenant, partition: int = 0) -> job.JobDescr
         result_ports=ports.for_trees(root, len(fabric.trees(root, tenant.leaves))),
         slowest_mbit=min(filter(None, rates + others), default=0.0),
         peer_words=job.words_for_mtu(fabric.topology.mtu - job.PEERS_BYTES) if fabric.joins_peers else 0,
+        mtu=fabric.topology.mtu,
         partition=partition,
         congestion=tenant.congestion,
         delay_s=fabric.delay_among((*tenant.ranks, tenant.server)),

@@ -15,7 +15,8 @@ from switchsum.hostlib.errors import ArgumentError, DeadlineError, PeerError, Ru
 from switchsum.hostlib.flows import collectives
 from switchsum.hostlib.flows.chunks import Outbox
 from switchsum.hostlib.flows.context import Context, FlowTransport, Observer
-from switchsum.hostlib.flows.framing import FlowMessage, checked_rank, sendable
+from switchsum.hostlib.flows.framing import INTEGERS, FlowMessage, checked_rank, sendable
+from switchsum.hostlib.flows.paths import stripe_bytes
 from switchsum.hostlib.flows.transport import Transport
 
 CHECK_S = 0.1
@@ -100,7 +101,8 @@ class Flows:
 
     def ring_allreduce(self, array: np.ndarray, op: str = "sum") -> np.ndarray:
         """Reduce in place around a ring, adding on the hosts in the array's own type."""
-        self._reduction(RING_TAG, array, op).ring(self._context.description.slowest_packet_s)
+        description = self._context.description
+        self._reduction(RING_TAG, array, op).ring(description.slowest_packet_s, stripe_bytes(description))
         return array
 
     def halving_doubling_allreduce(self, array: np.ndarray, op: str = "sum") -> np.ndarray:
@@ -165,7 +167,8 @@ class Flows:
         def attempt() -> list[FlowMessage] | set[int]:
             unwritten = {connection.peer for connection, end in receipts if connection.written_bytes < end}
             lacking = transport.mailbox.lacking(senders, tag)
-            self._raise_if_lost([*unwritten, *filter(transport.silent, lacking)])
+            if transport.lost:
+                self._raise_if_lost([*unwritten, *filter(transport.silent, lacking)])
             return unwritten | lacking or [transport.mailbox.take(source, tag) for source in senders]
 
         unsent = [connection for connection, _ in receipts]
@@ -189,19 +192,18 @@ class Flows:
     def _post(self, batch: list[tuple[int, FlowMessage]]) -> Sequence[tuple[Any, int]]:
         transport, rank = self._transport, self._context.rank
         peers = {peer for peer, _ in batch}
+        remote = [each for each in batch if each[0] != rank] if rank in peers else batch
         self._check(peers)
         with transport.changed:
             self._raise_if_stopped()
             self._raise_if_lost(peers)
-            receipts = transport.post([(peer, message) for peer, message in batch if peer != rank])
+            receipts = transport.post(remote)
             if rank in peers:
                 for message in (message for peer, message in batch if peer == rank):
                     transport.mailbox.put(rank, FlowMessage(message.tag, message.array.copy(), message.label))
                 transport.changed.notify_all()
         if self._observer:
-            self._observer.count_host_bytes(
-                sum(message.array.nbytes for peer, message in batch if peer != rank)
-            )
+            self._observer.count_host_bytes(sum([message.array.nbytes for _, message in remote]))
         return receipts
 
     def _wait(
@@ -284,6 +286,6 @@ class Flows:
 
 
 def _checked_tag(tag: object) -> int:
-    if not isinstance(tag, int | np.integer) or not 0 <= tag <= MAX_TAG:
+    if not isinstance(tag, INTEGERS) or not 0 <= tag <= MAX_TAG:
         raise ArgumentError(f"tag is {tag!r}; expected an integer from 0 to 2**63 - 1")
     return int(tag)

@@ -28,7 +28,7 @@ class ChunkCarrier(lanes.Carrier, Protocol):
     def detoured(self) -> bool: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Outbox:
     """What goes to one peer. A caller waits on it as it would on a connection."""
 
@@ -46,7 +46,7 @@ class Outbox:
             message.rest = memoryview(bytes(message.rest))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class QueuedMessage:
     outbox: Outbox
     number: int
@@ -55,7 +55,7 @@ class QueuedMessage:
     offset: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class FlowChunk:
     outbox: Outbox
     header: bytes
@@ -76,7 +76,7 @@ class Transit(NamedTuple):
     sent_at: float
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class PathLane:
     """One path to one leaf."""
 

@@ -15,7 +15,7 @@ from switchsum.hostlib.flows.framing import FlowMessage, sendable
 DIRECT_BROADCAST_BYTES = 64 << 10  # Below this, a second round costs more than the root's link saves.
 HALVED_CHUNK_BYTES = 128 << 10  # Below this, twice the messages cost more CPU than they save waiting.
 SLOW_PACKET_S = 0.001  # Where a hop takes this long, waiting costs more, and that limit is half as high.
-MORE = "+"  # Ends the label of a chunk's first half.
+MORE = "+"  # Ends the label of a chunk's first part.
 CONFLICT = "!"  # Starts the label of a rank that knows the arguments to differ.
 NOTHING = np.empty(0, np.uint8)
 
@@ -67,12 +67,12 @@ class Reduction:
         self._run_round, self._rank, self._size, self._array, self._op = run_round, rank, size, array, op
         self._label = f"the {op} of {_describe(array)}"
 
-    def ring(self, packet_s: float) -> None:
+    def ring(self, packet_s: float, stripe_bytes: int) -> None:
         """2(n - 1) steps, each of which passes an n-th of the array to the next rank.
 
-        A long chunk goes as two halves, so that the link has one to send while the other crosses the fabric.
-        Ranks pass on as many messages as they get, even if they would cut their own chunks otherwise.
-        `packet_s` is a full packet's time on the slowest link.
+        A long chunk goes as two parts, so that the link has one to send while the other crosses the fabric.
+        Ranks pass on the parts that they get, even if they would cut their own chunks otherwise.
+        `packet_s` is a full packet's time on the slowest link, and `stripe_bytes` fill one on each path.
         """
         rank, size = self._rank, self._size
         after, before = (rank + 1) % size, (rank - 1) % size
@@ -80,14 +80,15 @@ class Reduction:
         least_bytes = HALVED_CHUNK_BYTES // 2 if packet_s >= SLOW_PACKET_S else HALVED_CHUNK_BYTES
         part, more = chunks[rank], False
         if size > 1 and chunks[-1].nbytes >= least_bytes:
-            first, part = _halves(part, False)
-            self._swap_part(after, first, True, None)
+            cut = _near_half(part.nbytes, stripe_bytes) // part.itemsize
+            self._swap_part(after, part[:cut], True, None)
+            part = part[cut:]
         to: int | None = after
         for step in range(1, 2 * size - 1):
             rest = chunks[(rank - step) % size]
             while True:
                 part, more = self._swap_part(to, part, more, before)
-                own, rest = _halves(rest, False) if more else (rest, NOTHING)
+                own, rest = rest[: len(part)], rest[len(part) :]
                 if step >= size:
                     own[...] = part
                 elif step < size - 1:
@@ -176,6 +177,12 @@ class Reduction:
 def _halves(array: np.ndarray, upper_first: bool) -> tuple[np.ndarray, np.ndarray]:
     lower, upper = array[: len(array) // 2], array[len(array) // 2 :]
     return (upper, lower) if upper_first else (lower, upper)
+
+
+def _near_half(size_bytes: int, stripe_bytes: int) -> int:
+    """Whole stripes, if that is near enough. Any other cut adds a short packet to each path."""
+    half = size_bytes // 2
+    return round(half / stripe_bytes) * stripe_bytes if 0 < 3 * stripe_bytes <= 4 * half else half
 
 
 def _describe(array: np.ndarray) -> str:

@@ -12,9 +12,10 @@ import itertools
 import os
 import socket
 import struct
+import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from switchsum.hostlib.description import SPRAY_TOS, JobDescription
 from switchsum.hostlib.errors import JobError
@@ -30,6 +31,7 @@ LISTEN_BACKLOG = 1024
 STALLED_MS = 200
 LEAST_SEGMENT_BYTES = 1460
 PATIENCE_S = 900.0  # About Linux's own. With the cap below, it would give up on a connection in 15 s.
+NO_BYTES = memoryview(b"")
 
 SIOCOUTQ, SIOCOUTQNSD = 0x5411, 0x894B  # The bytes that are unacknowledged, and unsent.
 TCP_INFO = struct.Struct("2xB21xI16xI")  # Timeouts in a row, packets in flight, and ms since the last left.
@@ -72,8 +74,15 @@ def look_for_detours(
 class OutgoingConnection:
     """The sending end. It queues views of the callers' arrays, not copies."""
 
-    def __init__(self, context: Context, peer: int, ports: tuple[int, ...], slowness: float) -> None:
-        self.peer, self.slowness = peer, slowness
+    def __init__(
+        self,
+        context: Context,
+        peer: int,
+        ports: tuple[int, ...],
+        slowness: float,
+        await_room: Callable[[OutgoingConnection], None],
+    ) -> None:
+        self.peer, self.slowness, self._await_room = peer, slowness, await_room
         self.established = self.ending = False
         self.queued_bytes = 0  # Both count from the start of the stream.
         self.written_bytes = 0
@@ -123,11 +132,13 @@ class OutgoingConnection:
         return self.queued_bytes > max(self.written_bytes, GREETING.size)
 
     def drained(self) -> bool:
-        """Whether the kernel has sent all that was queued. If not, the socket polls writable once it has."""
+        """Whether the kernel has sent all that was queued. If not, it has itself served once that is so."""
         if self._queue:
             return False
         unsent = self._held_bytes(SIOCOUTQNSD)
         self._wake_when_sent(bool(unsent))
+        if unsent:
+            self._await_room(self)
         return not unsent
 
     def arrived_bytes(self) -> int:
@@ -151,7 +162,7 @@ class OutgoingConnection:
         return bool(in_flight and (timeouts or (silent_ms >= STALLED_MS and not self.detour)))
 
     def _held_bytes(self, request: int) -> int:
-        return int(struct.unpack("i", fcntl.ioctl(self.socket, request, bytes(4)))[0])
+        return int.from_bytes(fcntl.ioctl(self.socket.fileno(), request, bytes(4)), sys.byteorder)
 
     def _wake_when_sent(self, wanted: bool) -> None:
         if wanted != self._wakes_when_sent:
@@ -165,17 +176,22 @@ class OutgoingConnection:
 
     def write(self) -> None:
         """Hand the kernel as much as it will take."""
-        with contextlib.suppress(BlockingIOError):
-            while self._queue:
-                self._wake_when_sent(False)  # Or it would take no more than it can send at once.
-                buffers = itertools.islice(self._queue, BUFFERS_PER_WRITE)
-                count = self.socket.sendmsg(buffers, (), socket.MSG_NOSIGNAL)
-                self.written_bytes += count
-                while self._queue and count >= len(self._queue[0]):
-                    count -= len(self._queue.popleft())
-                if count:
-                    self._queue[0] = self._queue[0][count:]
-                    return
+        queue = self._queue
+        if queue and self._wakes_when_sent:
+            self._wake_when_sent(False)  # Or it would take no more than it can send at once.
+        while queue:
+            try:
+                count = self.socket.sendmsg(
+                    itertools.islice(queue, BUFFERS_PER_WRITE), (), socket.MSG_NOSIGNAL
+                )
+            except BlockingIOError:
+                return
+            self.written_bytes += count
+            while queue and count >= len(queue[0]):
+                count -= len(queue.popleft())
+            if count:
+                queue[0] = queue[0][count:]
+                return
 
     def detach(self) -> None:
         """Copy what is still queued, for a caller that stops waiting and may then change its array."""
@@ -187,7 +203,8 @@ class IncomingConnection:
 
     parser: StreamParser
 
-    def __init__(self, accepted: socket.socket, adaptive: bool = False) -> None:
+    def __init__(self, accepted: socket.socket, description: JobDescription) -> None:
+        adaptive, self._packet_bytes = description.adaptive, description.packet_bytes
         accepted.setblocking(False)
         if adaptive:  # It has the listener's detour. With none, acknowledgements return on the flow's path.
             accepted.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, 0)
@@ -197,7 +214,7 @@ class IncomingConnection:
         self.accepted_at = time.monotonic()
         self.read_bytes = 0
         self._target: memoryview | None = None
-        self._ahead = memoryview(b"")
+        self._ahead = NO_BYTES
         self.wakes_at_bytes = 1
 
     @property
@@ -217,30 +234,30 @@ class IncomingConnection:
         direct = min(count, len(self._target))
         self.read_bytes += count
         self._target = self._target[direct:]
-        self._ahead = memoryview(bytes(scratch[: count - direct]))
+        self._ahead = scratch[: count - direct]
         self.advance()
+        if self._ahead:  # It has paused, and other connections use the same scratch.
+            self._ahead = memoryview(bytes(self._ahead))
 
     def wake_for_many(self) -> None:
         """Poll readable only once a long piece's next stretch is in. Nobody can use a part of one."""
         wanted = len(self._target or b"")
-        wanted = min(wanted, WAKE_BYTES) if wanted > LEAST_SEGMENT_BYTES else 1
+        wanted = min(wanted, WAKE_BYTES) if wanted > self._packet_bytes else 1
         if wanted != self.wakes_at_bytes:
             self.wakes_at_bytes = wanted
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wanted)
 
     def advance(self) -> None:
         """Run the parser over what was read ahead, until it needs more or pauses."""
-        while True:
-            if not self._target:
-                self._target = next(self.parser)
-                if self._target is None:
-                    return
-            elif self._ahead:
-                count = min(len(self._target), len(self._ahead))
-                self._target[:count] = self._ahead[:count]
-                self._target, self._ahead = self._target[count:], self._ahead[count:]
-            else:
-                return
+        target, ahead = self._target, self._ahead
+        while target or (target := next(self.parser)) is not None:
+            count = len(target)
+            if count > len(ahead):
+                target[: len(ahead)] = ahead
+                target, ahead = target[len(ahead) :], NO_BYTES
+                break
+            target[:], target, ahead = ahead[:count], None, ahead[count:]
+        self._target, self._ahead = target, ahead
 
 
 def _new_socket(spray: bool, patience_s: float) -> socket.socket:

@@ -7,6 +7,7 @@ before, and a chunk that is overdue is sent again on another path. The receiver 
 from __future__ import annotations
 
 import math
+import operator
 import random
 import statistics
 from collections import Counter
@@ -40,9 +41,10 @@ LONG_CHUNK = 4  # Times the driver's least chunk, for a path that keeps up.
 LOOKS_A_CHUNK = 4  # Routine ones, in the time that a chunk takes.
 DEAF_LOOK_S = lanes.LONGEST_WAIT_S / 8
 OVERDUE, OVERDUE_ALONE = 4, 16  # Times what a chunk takes, if others have arrived since it left, and if not.
-
+EXPECTANT, TRANSITS = operator.attrgetter("expectant"), operator.attrgetter("transits")
 
 C = TypeVar("C", bound=ChunkCarrier)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,31 +64,33 @@ class Dispatcher(Generic[C]):
         self._new_rule: Callable[[int], PathRule] | None = None
         self._queues: dict[str, _LeafQueue[C]] = {}
         self._outboxes: dict[int, Outbox] = {}
-        self._leaf = [rank.leaf for rank in context.description.ranks].__getitem__
+        self._leaves = [rank.leaf for rank in context.description.ranks]
 
     def consult(self, peers: Sequence[int], now: float) -> set[int]:
         """Ask the rules for the shares of a batch to `peers`. Returns those to which there is a route."""
-        description, routed = self._context.description, set()
-        for leaf in dict.fromkeys(map(self._leaf, peers)):
-            route = description.route(self._leaf(self._context.rank), leaf)
-            if weights := route and Counter(route.paths):
+        description, routed = self._context.description, set[int]()
+        for leaf, behind in self._by_leaf(peers).items():
+            route = description.route(self._leaves[self._context.rank], leaf)
+            if route and route.paths:
                 self._new_rule = self._new_rule or load_path_rule(description.multipath)
                 queue = self._queues[leaf] = self._queues.get(leaf) or _LeafQueue(self._wiring)
-                if weights != queue.weights:
-                    queue.follow(weights, self._new_rule(len(weights)), self._context.rank)
-                queue.consult(description, now)
-                routed.add(leaf)
-        return {peer for peer in peers if self._leaf(peer) in routed}
+                if description is not queue.description:
+                    if (weights := Counter(route.paths)) != queue.weights:
+                        queue.follow(weights, self._new_rule(len(weights)), self._context.rank)
+                    queue.scale_to(description)
+                queue.consult(now)
+                routed.update(behind)
+        return routed
 
     def post(self, batch: list[tuple[int, int, framing.FlowMessage]]) -> list[tuple[Outbox, int]]:
         """Take these messages, each with its peer and its number. Their arrays are read until `detach`."""
         receipts = {}
         # Unshuffled, all senders would start on the same receiver.
-        for peer, number, message in self._random.sample(batch, len(batch)):
-            outbox = self._outboxes.setdefault(peer, Outbox(peer))
+        for peer, number, message in self._shuffled(batch):
+            outbox = self._outboxes[peer] = self._outboxes.get(peer) or Outbox(peer)
             payload = framing.bytes_of(message.array)
             outbox.borrowed.append(QueuedMessage(outbox, number, framing.pack_envelope(message), payload))
-            self._queues[self._leaf(peer)].add(outbox.borrowed[-1])
+            self._queues[self._leaves[peer]].add(outbox.borrowed[-1])
             receipts[outbox] = outbox.queued_bytes = outbox.queued_bytes + len(payload)
         return list(receipts.items())
 
@@ -97,16 +101,22 @@ class Dispatcher(Generic[C]):
         Returns the connections that were given something, and when to call again at the latest.
         """
         given: dict[C, None] = {}
-        queues = map(self._queues.get, dict.fromkeys(map(self._leaf, peers)))
-        dues = [queue.deal(now, given) for queue in queues if queue and queue.worth_a_look(now, rested_s)]
+        dues = []
+        for leaf in self._by_leaf(peers):
+            if (queue := self._queues.get(leaf)) and queue.worth_a_look(now, rested_s):
+                dues.append(queue.deal(now, given))
         # In the order of the leaves, all senders would start on the same rack.
-        order = self._random.sample(list(given), len(given)) if len(dues) > 1 else list(given)
-        return order, min(dues, default=math.inf)
+        return self._shuffled(list(given)) if len(dues) > 1 else list(given), min(dues, default=math.inf)
+
+    def has_more(self, peer: int) -> bool:
+        """Whether anything waits for room on the paths toward `peer`."""
+        queue = self._queues.get(self._leaves[peer])
+        return bool(queue and queue.has_more)
 
     @property
     def expectant(self) -> bool:
         """Whether a routine look may find a chunk arrived or overdue, with a path free to act on that."""
-        return any(queue.expectant for queue in self._queues.values())
+        return any(map(EXPECTANT, self._queues.values()))
 
     def owed(self) -> set[int]:
         """The peers that may yet be sent something."""
@@ -114,7 +124,16 @@ class Dispatcher(Generic[C]):
 
     def forget(self, peer: int) -> None:
         if outbox := self._outboxes.pop(peer, None):
-            self._queues[self._leaf(peer)].forget(outbox)
+            self._queues[self._leaves[peer]].forget(outbox)
+
+    def _by_leaf(self, peers: Iterable[int]) -> dict[str, list[int]]:
+        grouped: dict[str, list[int]] = {}
+        for peer in peers:
+            grouped.setdefault(self._leaves[peer], []).append(peer)
+        return grouped
+
+    def _shuffled(self, items: list[T]) -> list[T]:
+        return self._random.sample(items, len(items)) if len(items) > 1 else items
 
 
 class _LeafQueue(Generic[C]):
@@ -123,6 +142,8 @@ class _LeafQueue(Generic[C]):
     def __init__(self, wiring: Wiring[C]) -> None:
         self._wiring = wiring
         self.weights = Counter[SpinePath]()
+        self.description: JobDescription | None = None
+        self.expectant = False
         self._lanes: dict[SpinePath, PathLane] = {}
         self._messages: dict[QueuedMessage, None] = {}
         self._again: list[FlowChunk] = []  # Overdue, and waiting for another lane.
@@ -138,19 +159,26 @@ class _LeafQueue(Generic[C]):
         for path in paths[first:] + paths[:first]:
             lane = self._lanes.setdefault(path, PathLane(path.flow_ports))
             lane.slowness = max(weights.values()) / weights[path]
+        self._listed = [self._lanes[path] for path in paths]
 
-    def consult(self, description: JobDescription, now: float) -> None:
-        listed = [self._lanes[path] for path in self.weights]
-        feedback = [Feedback(now) for _ in listed]
-        for lane, news in zip(listed, feedback, strict=True):
-            for connection in lane.connections:
+    def consult(self, now: float) -> None:
+        feedback = []
+        for lane in self._listed:
+            news, asked, lane.connections = Feedback(now), lane.connections, {}
+            for transit in lane.transits:
+                lane.connections[transit.connection] = None
+            for connection in asked:
                 news.add(connection.feedback())
-            # Asking is what ends a detour. One that was left on would fail the path's next trial.
-            detoured = [connection for connection in lane.connections if connection.detoured()]
-            lane.connections = dict.fromkeys((*(each.connection for each in lane.transits), *detoured))
-        for lane, share in zip(listed, self._rule.update(feedback), strict=True):
+                # Asking is what ends a detour. One that was left on would fail the path's next trial.
+                if connection.detoured():
+                    lane.connections[connection] = None
+            feedback.append(news)
+        for lane, share in zip(self._listed, self._rule.update(feedback), strict=True):
             lane.share = share and max(share, LEAST_SHARE)
-        self._round_trip_s, self._consulted_at = description.round_trip_s, now
+        self._consulted_at = now
+
+    def scale_to(self, description: JobDescription) -> None:
+        self.description, self._round_trip_s = description, description.round_trip_s
         self._byte_s = description.slowest_packet_s / description.packet_bytes
         # Two chunks fill a path: what its cables hold, and a packet on each of four links.
         cables_bytes = description.delay_s * description.slowest_mbit * 1e6 / 8
@@ -175,10 +203,14 @@ class _LeafQueue(Generic[C]):
             lane.transits = [each for each in lane.transits if each.chunk.outbox is not outbox]
             lane.connections = {transit.connection: None for transit in lane.transits}
             lane.ahead_bytes = min(lane.ahead_bytes, sum(each.chunk.length for each in lane.transits))
+        self._expect()
 
     @property
-    def expectant(self) -> bool:
-        return not self._all_full and any(lane.transits for lane in self._lanes.values())
+    def has_more(self) -> bool:
+        return bool(self._messages or self._again)
+
+    def _expect(self) -> None:
+        self.expectant = not self._all_full and any(map(TRANSITS, self._lanes.values()))
 
     def worth_a_look(self, now: float, rested_s: float) -> bool:
         """While every path is full, the first to have room says so itself."""
@@ -202,7 +234,7 @@ class _LeafQueue(Generic[C]):
             for done, lane in enumerate(used):
                 length = len(message.rest) // (len(used) - done)
                 given[self._send(lane, self._chunk(lane, message, length, 1.0), now)] = None
-        while used and (self._messages or self._again):  # Fair queueing, by the shares.
+        while used and self.has_more:  # Fair queueing, by the shares.
             lane = min(used, key=lambda lane: lane.next_turn)
             # A peer that does not read must not hold up what is meant for the others.
             deaf = {each.chunk.outbox for each in lane.transits if now - each.sent_at > lanes.LONGEST_WAIT_S}
@@ -217,18 +249,20 @@ class _LeafQueue(Generic[C]):
             else:
                 used.remove(lane)
         self._dial_ahead()
-        self._all_full, waiting = not open_lanes, self._messages or self._again
-        return min(self._oldest()[0], now + DEAF_LOOK_S if waiting else math.inf)
+        self._all_full = not open_lanes
+        self._expect()
+        return min(self._oldest()[0], now + DEAF_LOOK_S if self.has_more else math.inf)
 
     def _spreadable(self, used: list[PathLane]) -> QueuedMessage | None:
         """A lone message of one chunk a path, while the paths are alike. It goes at once, in equal pieces.
 
         Late acknowledgements would make such paths look uneven, and the longest piece sets a message's time.
         """
-        if len(self._messages) != 1 or self._again:
+        if len(self._messages) != 1 or self._again or not used:
             return None
-        if len({(lane.share, lane.slowness) for lane in used}) != 1 or any(lane.behind for lane in used):
-            return None
+        for lane in used:
+            if lane.behind or lane.share != used[0].share or lane.slowness != used[0].slowness:
+                return None
         (message,) = self._messages
         each_bytes = len(message.rest) // len(used)
         fits = each_bytes >= MIN_PIECE_BYTES and round(each_bytes / self._busy_bytes) <= 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import hmac
 import struct
@@ -19,12 +20,14 @@ PIECE = struct.Struct("!QQQQH")  # The serial is 0 unless the piece may come twi
 NUDGE = bytes(PIECE.size)  # A piece with no envelope, which belongs to no message.
 ENVELOPE = struct.Struct("!q16sB")  # Tag, type and dimensions; then the shape and the label.
 PLAIN_KINDS = "biufcmMSU"  # Types that their bytes and NumPy's short name describe in full.
+KNOWN_ENVELOPES = 256  # A training job repeats a few, so each is worked out once.
+INTEGERS, ARRAYS = (int, np.integer), (np.ndarray, np.generic)
 
 # Yields each buffer that it wants filled, or None while it has nowhere to put more.
 StreamParser = Generator[memoryview | None, None, None]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class FlowMessage:
     tag: int
     array: np.ndarray
@@ -73,7 +76,7 @@ def read_header() -> Generator[memoryview, None, tuple[int, int, int, int, bytea
 
 
 def checked_rank(rank: object, size: int) -> int:
-    if not isinstance(rank, int | np.integer) or not 0 <= rank < size:
+    if not isinstance(rank, INTEGERS) or not 0 <= rank < size:
         raise ArgumentError(f"{rank!r} is not a rank; this job has 0 to {size - 1}")
     return int(rank)
 
@@ -84,7 +87,7 @@ def sendable(array: object) -> np.ndarray:
 
 
 def check_sendable(array: object) -> np.ndarray:
-    if not isinstance(array, np.ndarray | np.generic):
+    if not isinstance(array, ARRAYS):
         raise ArgumentError(f"expected a NumPy array, not {type(array).__name__}")
     if hasattr(array, "mask"):
         raise ArgumentError("a masked array would lose its mask; send its data and its mask separately")
@@ -99,23 +102,26 @@ def bytes_of(array: np.ndarray) -> memoryview:
 
 
 def pack_envelope(message: FlowMessage) -> bytes:
-    array = message.array
-    fixed = ENVELOPE.pack(message.tag, array.dtype.str.encode(), array.ndim)
-    return fixed + struct.pack(f"!{array.ndim}Q", *array.shape) + message.label.encode()
-
-
-def pack_piece(number: int, message: FlowMessage, offset: int, length: int) -> tuple[bytes, memoryview]:
-    """The header and the payload of a piece that is sent once."""
-    envelope = pack_envelope(message)
-    header = PIECE.pack(number, offset, length, 0, len(envelope))
-    return header + envelope, bytes_of(message.array)[offset : offset + length]
+    return _envelope(message.tag, message.array.dtype.str, message.array.shape, message.label)
 
 
 def allocate(envelope: bytes | bytearray) -> FlowMessage:
     """The message that an envelope announces, with its array still to be filled."""
+    tag, dtype, shape, label = _contents(bytes(envelope))
+    return FlowMessage(tag, np.empty(shape, dtype), label)
+
+
+@functools.lru_cache(KNOWN_ENVELOPES)
+def _envelope(tag: int, type_name: str, shape: tuple[int, ...], label: str) -> bytes:
+    fixed = ENVELOPE.pack(tag, type_name.encode(), len(shape))
+    return fixed + struct.pack(f"!{len(shape)}Q", *shape) + label.encode()
+
+
+@functools.lru_cache(KNOWN_ENVELOPES)
+def _contents(envelope: bytes) -> tuple[int, np.dtype, tuple[int, ...], str]:
     tag, type_name, dimensions = ENVELOPE.unpack_from(envelope)
     dtype = np.dtype(type_name.rstrip(b"\0").decode())
     if dtype.kind not in PLAIN_KINDS:
         raise ValueError(f"an array of {dtype} cannot be received")
     shape = struct.unpack_from(f"!{dimensions}Q", envelope, ENVELOPE.size)
-    return FlowMessage(tag, np.empty(shape, dtype), envelope[ENVELOPE.size + 8 * dimensions :].decode())
+    return tag, dtype, shape, envelope[ENVELOPE.size + 8 * dimensions :].decode()

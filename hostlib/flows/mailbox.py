@@ -13,9 +13,10 @@ BACKLOG_BYTES = 256 << 20  # Of one sender's messages that nobody has asked for 
 BOOKKEEPING_BYTES = 512  # Charged to each message, so that empty ones are bounded too.
 
 
-@dataclass
+@dataclass(slots=True)
 class _Assembly:
     message: FlowMessage
+    space: memoryview
     missing_bytes: int
 
 
@@ -41,11 +42,12 @@ class Mailbox:
         assembly = self._assemblies.get((source, number))
         if assembly is None:
             message = allocate(envelope)
-            assembly = self._assemblies[source, number] = _Assembly(message, message.array.nbytes)
+            space = bytes_of(message.array)
+            assembly = self._assemblies[source, number] = _Assembly(message, space, len(space))
             self._held_bytes[source] += _cost(message)
-        if offset + length > assembly.message.array.nbytes:
+        if offset + length > len(assembly.space):
             raise ValueError("a piece lies outside its message")
-        return bytes_of(assembly.message.array)[offset : offset + length]
+        return assembly.space[offset : offset + length]
 
     def filled(self, source: int, number: int, length: int) -> bool:
         """Note that a piece has been read. Returns whether callers that wait should look again.
@@ -53,7 +55,10 @@ class Mailbox:
         One that waits for many ranks would otherwise look at them all on each arrival. It is woken
         early by a full backlog, so that it stops awaiting that sender.
         """
-        self._assemblies[source, number].missing_bytes -= length
+        filling = self._assemblies[source, number]
+        filling.missing_bytes -= length
+        if filling.missing_bytes:
+            return False
         first = number = self._next_number[source]
         while (assembly := self._assemblies.get((source, number))) and not assembly.missing_bytes:
             self._make_ready(source, self._assemblies.pop((source, number)).message)

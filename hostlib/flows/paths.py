@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from switchsum.hostlib.description import LEAF_MODES, SOURCE_PORTS, JobDescription, SpinePath, take_turns
-from switchsum.hostlib.flows.planner import plan_turns
+from switchsum.hostlib.flows.planner import Piece, plan_turns
 
 MIN_PIECE_BYTES = 8192  # Cutting below one packet adds packets and shortens nothing.
 LONG_PIECE_BYTES = 32 << 10  # Nothing waits for a shorter one, which is gone in a round trip or two.
 SPRAYED_LANES = 2  # To each leaf. One keeps the paths busy while the other starts a connection.
 PACKET_HEADER_BYTES = 128  # Charged to each piece, so that empty messages take turns too.
+TCP_HEADER_BYTES = 52  # With IP's, and the timestamp option.
 BLIND_PORTS = range(SOURCE_PORTS.stop, 0x8000)  # Between the controller's ports and the ephemeral ones.
 SPARE_PORTS = 8
+KNOWN_PLANS = 256  # A training job repeats a few batches, so each is planned once.
 
 
 class Assignment(NamedTuple):
@@ -29,14 +32,38 @@ class Assignment(NamedTuple):
     slowness: float = 1.0  # How many times as long a byte takes there as on the widest path.
 
 
+def stripe_bytes(description: JobDescription) -> int:
+    """The message that fills one packet on each path between two racks; 0 if the MTU is unknown."""
+    leaf_chooses = description.multipath in LEAF_MODES
+    paths = 0 if leaf_chooses else max((len(route.paths) for route in description.routes), default=0)
+    return max(1, paths) * max(0, description.mtu - TCP_HEADER_BYTES - PACKET_HEADER_BYTES)
+
+
+class _Spines:
+    """The distinct paths to one leaf."""
+
+    def __init__(self, leaf: str, listed: tuple[SpinePath, ...]) -> None:
+        counts = Counter(listed)
+        self.listed, self.weights = listed, tuple(counts.values())
+        self.loads = [0.0] * len(counts)  # The bytes that each has carried, over its weight.
+        # An assignment's ports, lane and slowness.
+        self.ways = [
+            (path.flow_ports, (leaf, path.spine), max(self.weights) / counts[path]) for path in counts
+        ]
+
+
+@functools.lru_cache(KNOWN_PLANS)
+def _pieces(sizes: tuple[int, ...], turns: tuple[int, ...], first: int) -> tuple[Piece, ...]:
+    return tuple(plan_turns(sizes, turns, first_turn=first, min_piece=MIN_PIECE_BYTES))
+
+
 class PathChooser:
     """One rank's choices. It remembers what each spine has carried, to even out what goes uncut."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._random = random.Random(rank)
-        # By leaf: its paths as listed, each one's weight, and each one's bytes over that weight.
-        self._loads: dict[str, tuple[tuple[SpinePath, ...], Counter[SpinePath], list[float]]] = {}
+        self._spines: dict[str, _Spines] = {}  # By leaf.
         self._blind: dict[int, tuple[int, ...]] = {}
 
     def assign(self, description: JobDescription, batch: Sequence[tuple[int, int]]) -> list[Assignment]:
@@ -62,6 +89,8 @@ class PathChooser:
                     lane = (leaf, str(turn % SPRAYED_LANES)) if waits else None
                     ports = self._blind_ports(description, peer)
                     assignments.append(Assignment(message, 0, size, ports, lane))
+        if len(batch) == 1:
+            return assignments
         place = {message: index for index, message in enumerate(order)}
         return sorted(assignments, key=lambda assignment: place[assignment.message])
 
@@ -79,26 +108,20 @@ class PathChooser:
 
     def _split(
         self, leaf: str, paths: tuple[SpinePath, ...], messages: list[int], sizes: list[int]
-    ) -> Iterator[Assignment]:
-        known, listed, loads = self._loads.get(leaf, ((), Counter(), []))
-        if known != paths:  # A spine that returns has nothing to catch up on.
-            _, listed, loads = self._loads[leaf] = paths, Counter(paths), [0.0] * len(set(paths))
-        distinct, weights = list(listed), tuple(listed.values())
+    ) -> list[Assignment]:
+        spines = self._spines.get(leaf)
+        if not spines or spines.listed != paths:  # A spine that returns has nothing to catch up on.
+            spines = self._spines[leaf] = _Spines(leaf, paths)
+        weights, loads, assignments = spines.weights, spines.loads, []
         # Short messages cannot be cut finely, and one sent whole on a narrow path would hold up the rest.
         turns = take_turns(weights, min(len(paths), max(2 * len(weights), max(sizes) // MIN_PIECE_BYTES)))
-        count = len(turns)
-        first = min(range(count), key=lambda turn: (loads[turns[turn]], (turn - self._rank) % count))
-        for piece in plan_turns(sizes, turns, first_turn=first, min_piece=MIN_PIECE_BYTES):
-            path = distinct[piece.spine]
-            loads[piece.spine] += (piece.length + PACKET_HEADER_BYTES) / weights[piece.spine]
-            yield Assignment(
-                messages[piece.flow],
-                piece.offset,
-                piece.length,
-                path.flow_ports,
-                (leaf, path.spine),
-                max(weights) / weights[piece.spine],
-            )
+        own = self._rank % len(turns)
+        carried = [loads[spine] for spine in turns[own:] + turns[:own]]
+        first = (own + carried.index(min(carried))) % len(turns)
+        for flow, spine, offset, length in _pieces(tuple(sizes), turns, first):
+            loads[spine] += (length + PACKET_HEADER_BYTES) / weights[spine]
+            assignments.append(Assignment(messages[flow], offset, length, *spines.ways[spine]))
+        return assignments
 
     def _blind_ports(self, description: JobDescription, peer: int) -> tuple[int, ...]:
         """As arbitrary as the kernel's choice, but repeatable, so that a hash seed fixes the collisions."""

@@ -19,7 +19,7 @@ Batch = Sequence[tuple[int, framing.FlowMessage]]
 class Posting(NamedTuple, Generic[C]):
     batch: Batch
     steered: set[int]  # The peers whose messages the dispatcher deals out.
-    pieces: list[tuple[Assignment, C]]  # Of the other messages.
+    pieces: list[tuple[Assignment, C]]  # Of the other messages, which they count from 0.
 
 
 class Poster(Generic[C]):
@@ -31,31 +31,38 @@ class Poster(Generic[C]):
 
     def plan(self, batch: Batch, now: float) -> Posting[C]:
         """Choose paths, and dial. If that fails, no message has been numbered and the streams are whole."""
-        description = self._context.description
-        steered = self.dispatcher.consult([peer for peer, _ in batch], now) if description.adaptive else set()
-        places = [place for place, (peer, _) in enumerate(batch) if peer not in steered]
-        pieces = []
-        for piece in self.chooser.assign(
-            description, [(batch[n][0], batch[n][1].array.nbytes) for n in places]
-        ):
-            place = places[piece.message]
-            pieces.append(
-                (piece._replace(message=place), self._connect(batch[place][0], piece.ports, piece.slowness))
-            )
+        description, steered = self._context.description, set[int]()
+        if description.adaptive:
+            steered = self.dispatcher.consult([peer for peer, _ in batch], now)
+        others = [each for each in batch if each[0] not in steered] if steered else batch
+        if not others:
+            return Posting(batch, steered, [])
+        placed = self.chooser.assign(description, [(peer, message.array.nbytes) for peer, message in others])
+        pieces = [
+            (each, self._connect(others[each.message][0], each.ports, each.slowness)) for each in placed
+        ]
         return Posting(batch, steered, pieces)
 
     def queue(self, posting: Posting[C], now: float) -> Sequence[tuple[C | Outbox, int]]:
         """Returns what the caller waits on, each with how much of it must have been written."""
         batch, steered, pieces = posting
-        self.lanes.line_up(pieces, now)
-        numbered = []
+        counters, dealt, assigned = self._counters, [], []
         for peer, message in batch:
-            numbered.append((peer, self._next_number[peer], message))
-            self._next_number[peer] += 1
-            self._counters["bytes_sent"] += message.array.nbytes
-        for piece, connection in pieces:
-            _, number, message = numbered[piece.message]
-            connection.enqueue(*framing.pack_piece(number, message, piece.offset, piece.length))
-        self._counters.update(messages_sent=len(batch), pieces_sent=len(pieces))
-        ends = {connection: connection.queued_bytes for _, connection in pieces}
-        return [*ends.items(), *self.dispatcher.post([each for each in numbered if each[0] in steered])]
+            number = self._next_number[peer]
+            self._next_number[peer] = number + 1
+            counters["bytes_sent"] += message.array.nbytes
+            if peer in steered:
+                dealt.append((peer, number, message))
+            else:
+                assigned.append((number, framing.pack_envelope(message), framing.bytes_of(message.array)))
+        counters["messages_sent"] += len(batch)
+        counters["pieces_sent"] += len(pieces)
+        if len(assigned) > 1:  # A lone message has one piece a path.
+            self.lanes.line_up(pieces, now)
+        ends = {}
+        for (place, offset, length, *_), connection in pieces:
+            number, envelope, payload = assigned[place]
+            header = framing.PIECE.pack(number, offset, length, 0, len(envelope))
+            connection.enqueue(header + envelope, payload[offset : offset + length])
+            ends[connection] = connection.queued_bytes
+        return [*ends.items(), *self.dispatcher.post(dealt)] if dealt else [*ends.items()]

@@ -48,7 +48,8 @@ CLOSED_BY_PEER = (0, errno.ECONNREFUSED, errno.ECONNRESET, errno.EPIPE, errno.EN
 
 class Transport:
     def __init__(self, context: Context) -> None:
-        self.changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self.changed = threading.Condition(self._lock)
         self.mailbox = Mailbox()
         self.counters: Counter[str] = Counter()
         self.failure: SwitchsumError | None = None
@@ -68,7 +69,7 @@ class Transport:
         self._paused: set[IncomingConnection] = set()
         self._redials: list[OutgoingConnection] = []
         self._seen: dict[int, float] = {}  # When each peer was first known to have started.
-        self._leaving = self._dozing = False
+        self._leaving = self._dozing = self._has_news = False
         self._polled: dict[int, tuple[IncomingConnection | OutgoingConnection, int]] = {}
         self._scratch = memoryview(bytearray(READ_AHEAD_BYTES))
         self._token = framing.run_token(context.description.admission, context.run)
@@ -86,8 +87,9 @@ class Transport:
         posting = self._poster.plan(batch, time.monotonic())
         try:
             receipts = self._poster.queue(posting, time.monotonic())
-            self._deal(posting.steered)
-            self._start(dict.fromkeys(connection for _, connection in posting.pieces))
+            if posting.steered:
+                self._deal(posting.steered)
+            self._start({connection: None for _, connection in posting.pieces})
         except BaseException:  # Ctrl-C here leaves it unknown what was written.
             for peer, _ in batch:
                 self._lose(peer, "was cut off by an interrupted send")
@@ -103,15 +105,17 @@ class Transport:
         for peer in peers:
             if peer != self._context.rank and peer not in self._outgoing and peer not in self.lost:
                 self._connection(peer, self._poster.chooser.any_ports(self._context.description, peer))
-        held_back = any(connection.peer in peers for connection in self._paused)
+        held_back = self._paused and any(connection.peer in peers for connection in self._paused)
         self.resume()
         if not held_back:
             self.changed.wait(until - time.monotonic())
 
     def resume(self) -> None:
         """Let paused connections go on, if there is room for them now."""
-        for connection in list(self._paused):
-            self._read(connection)
+        if self._paused:
+            for connection in list(self._paused):
+                self._read(connection)
+            self._announce()
 
     def silent(self, peer: int) -> bool:
         """Whether nothing more can come from `peer`."""
@@ -168,13 +172,14 @@ class Transport:
             timeout, housekeeping_at, deal_at = 0.0, 0.0, 0.0
             while True:
                 events = self._poller.poll(timeout)
-                with self.changed:
+                with self._lock:
                     if self.failure:
                         return
-                    if self._redials or time.monotonic() >= housekeeping_at:
+                    now = time.monotonic()
+                    if self._redials or now >= housekeeping_at:
                         self._keep_house()
                         housekeeping_at = time.monotonic() + HOUSEKEEPING_S
-                    if self._adaptive and time.monotonic() >= deal_at:
+                    if self._adaptive and now >= deal_at:
                         self._deal(self._dispatcher.owed(), DEAL_S / 2)
                         self._end_streams()
                         deal_at = time.monotonic() + DEAL_S
@@ -182,10 +187,17 @@ class Transport:
                         self._handle(descriptor, mask)
                     self._dozing = not self._must_look()
                     timeout = REDIAL_S if self._redials else HOUSEKEEPING_S if self._dozing else DEAL_S
+                    self._announce()
         except Exception as error:  # Callers must hear of it, or they would wait out their deadlines.
             with self.changed:
                 self.failure = self.failure or JobError(f"rank {self._context.rank}'s flows failed: {error}")
                 self.changed.notify_all()
+
+    def _announce(self) -> None:
+        """Last in a turn. A caller that woke sooner would only go back to sleep on the lock."""
+        if self._has_news:
+            self._has_news = False
+            self.changed.notify_all()
 
     def _must_look(self) -> bool:
         return self._adaptive and (self._leaving or self._dispatcher.expectant)
@@ -204,8 +216,7 @@ class Transport:
             self._serve_outgoing(connection, mask)
             if self._leaving or connection.written_bytes > written_bytes:
                 self.changed.notify_all()
-            _, awaited = self._polled.get(descriptor, (None, 0))
-            if not awaited & select.EPOLLOUT:  # Until then its path has no room.
+            if not self._awaits_room(connection):
                 self._deal([connection.peer])
         elif descriptor == self._listener.fileno():
             self._accept()
@@ -246,10 +257,15 @@ class Transport:
 
     def _connection(self, peer: int, ports: tuple[int, ...], slowness: float = 1.0) -> OutgoingConnection:
         """Connections outlive a change of paths: a link that returns makes their ports right again."""
-        own = [connection for connection in self._outgoing.get(peer, ()) if connection.port in ports]
-        if fit := [each for each in own if (each.slowness > 1) == (slowness > 1)] or own[1:]:
-            return fit[0]
-        connection = OutgoingConnection(self._context, peer, ports, slowness)
+        unfit = []
+        for connection in self._outgoing.get(peer, ()):
+            if connection.port in ports:
+                if (connection.slowness > 1) == (slowness > 1):
+                    return connection
+                unfit.append(connection)
+        if len(unfit) > 1:
+            return unfit[1]
+        connection = OutgoingConnection(self._context, peer, ports, slowness, self._await_room)
         connection.enqueue(framing.GREETING.pack(self._token, self._context.rank))
         self._outgoing.setdefault(peer, []).append(connection)
         self._poll_for(connection, select.EPOLLOUT)
@@ -264,14 +280,19 @@ class Transport:
         while self._adaptive and (given := self._dispatcher.deal(time.monotonic(), peers, rested_s)[0]):
             self._start(given)
             # A path has room for more at once only if the kernel has sent all that it was given.
+            more = self._dispatcher.has_more
             peers, rested_s = (
-                [each.peer for each in given if each.peer not in self.lost and each.drained()],
+                [each.peer for each in given if more(each.peer) and not self._awaits_room(each)],
                 0.0,
             )
+            if not peers:
+                return
 
     def _end_streams(self) -> None:
+        if not self._leaving:
+            return
         owed = self._dispatcher.owed()
-        for connection in self._all_outgoing() if self._leaving else ():
+        for connection in self._all_outgoing():
             if connection.peer in owed:
                 continue
             if connection.queued_bytes == framing.GREETING.size:
@@ -316,7 +337,8 @@ class Transport:
         except OSError as error:
             self._give_up(connection.peer, error.errno or 0)
         else:
-            done = connection.drained() if self._adaptive else connection.idle
+            more = self._adaptive and self._dispatcher.has_more(connection.peer)
+            done = connection.drained() if more else connection.idle
             done = done and not self._lanes.leads(connection)
             self._poll_for(connection, select.EPOLLIN | (0 if done else select.EPOLLOUT))
 
@@ -335,7 +357,15 @@ class Transport:
     def _let_go(self, connections: list[OutgoingConnection]) -> None:
         for connection in connections:
             if connection.established:
-                self._poll_for(connection, select.EPOLLIN | select.EPOLLOUT)
+                self._await_room(connection)
+
+    def _await_room(self, connection: OutgoingConnection) -> None:
+        self._poll_for(connection, select.EPOLLIN | select.EPOLLOUT)
+
+    def _awaits_room(self, connection: OutgoingConnection) -> bool:
+        """Also true of one that has yet to connect, or has been dropped."""
+        _, mask = self._polled.get(connection.socket.fileno(), (None, select.EPOLLOUT))
+        return bool(mask & select.EPOLLOUT)
 
     def _give_up(self, peer: int, error: int) -> None:
         if error in CLOSED_BY_PEER:
@@ -370,14 +400,15 @@ class Transport:
     def _accept(self) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
             while True:
-                connection = IncomingConnection(self._listener.accept()[0], self._adaptive)
+                connection = IncomingConnection(self._listener.accept()[0], self._context.description)
                 connection.parser = self._parse(connection)
                 self._incoming.add(connection)
                 self._read(connection)
 
     def _read(self, connection: IncomingConnection) -> None:
         try:
-            connection.advance()
+            if was_paused := connection.paused:  # As a new one is.
+                connection.advance()
             connection.read(self._scratch)
             connection.wake_for_many()
         except (EOFError, OSError):
@@ -388,8 +419,12 @@ class Transport:
             if connection.peer is not None:
                 self._lose(connection.peer, f"sent a message that cannot be received ({error})")
         else:
-            (self._paused.add if connection.paused else self._paused.discard)(connection)
-            self._poll_for(connection, 0 if connection.paused else select.EPOLLIN)
+            if connection.paused:
+                self._paused.add(connection)
+                self._poll_for(connection, 0)
+            elif was_paused:
+                self._paused.discard(connection)
+                self._poll_for(connection, select.EPOLLIN)
 
     def _parse(self, connection: IncomingConnection) -> framing.StreamParser:
         peer = connection.peer = yield from framing.read_greeting(self._token, self._context.size)
@@ -406,8 +441,7 @@ class Transport:
             else:
                 yield self.mailbox.space_for(peer, number, envelope, offset, length)
             self.counters["bytes_received"] += length
-            if self.mailbox.filled(peer, number, length):
-                self.changed.notify_all()
+            self._has_news |= self.mailbox.filled(peer, number, length)
 
     def _drop_incoming(self, connection: IncomingConnection) -> None:
         self._poll_for(connection, 0)

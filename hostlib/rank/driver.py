@@ -138,6 +138,10 @@ class RankDriver(ABC):
             earlier = self.core.elsewhere  # Outlives the lock: to free a call may run foreign code.
             self.core.elsewhere = [each for each in (*earlier, wait) if each and not each.done()]
 
+    def count(self, payload_bytes: int) -> None:
+        with self._lock:
+            self.core.other_bytes += payload_bytes
+
     def check(self) -> None:
         if self.failure is not None:
             raise type(self.failure)(*self.failure.args)

@@ -160,7 +160,7 @@ class Job(Operations):
 
     def count_host_bytes(self, payload_bytes: int) -> None:
         """Add to the payload that the hosts carried."""
-        self._engine.track(None, payload_bytes)
+        self._engine.count(payload_bytes)
 
     def stall_cause(self) -> str | None:
         """Why this rank's oldest call makes no progress, if that is so and the cause is known."""

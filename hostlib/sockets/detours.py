@@ -18,6 +18,7 @@ SLACK_US = 10_000  # On top of a round trip, before an answer is overdue.
 KEPT_BY_SMOOTHING = 7 / 8  # Of TCP's average round trip, at each sample (RFC 6298).
 DETOUR_DSCPS = range(2, 64)  # 0 is the usual one, and 1 asks for spraying.
 FIRST_DETOUR_DSCP = 4  # The leaf's choice for it is about half a round from those for 0 and for 63.
+WRAP = 2**32  # Of the kernel's counters.
 
 _TCP_THIN_LINEAR_TIMEOUTS, _SYN_SENT, _ECN_BITS = 16, 2, 3
 _INFO = struct.Struct("=BxB21xI16xI20xII24xI24xQ16xI36xII16xI4xI")
@@ -114,14 +115,12 @@ class Detour:
         """For the path that its ports pick, to which it returns once nothing is in flight."""
         earlier, info = self._reported, self._info()
         self._reported = info
-        delivered, marked, resent, needless, answers = (
-            (getattr(info, name) - getattr(earlier, name)) % 2**32
-            for name in ("delivered", "marked", "resent", "resent_needlessly", "segments_received")
-        )
-        lost = max(0, resent - needless)
+        delivered, resent = (info.delivered - earlier.delivered) % WRAP, (info.resent - earlier.resent) % WRAP
+        lost = resent and max(0, resent - (info.resent_needlessly - earlier.resent_needlessly) % WRAP)
         if not self._tos:
+            answers = (info.segments_received - earlier.segments_received) % WRAP
             trip_us = recent_trip(earlier.round_trip_us, info.round_trip_us, min(answers, delivered))
-            return Feedback(0.0, trip_us / 1e6, delivered, marked, lost)
+            return Feedback(0.0, trip_us / 1e6, delivered, (info.marked - earlier.marked) % WRAP, lost)
         if not info.in_flight:
             self._take(0)
         return Feedback(lost=lost and lost + delivered)  # Unless the timeout was a mistake, it carried none.

@@ -29,7 +29,7 @@ from switchsum.topologies import Switch, Topology
 from switchsum.topologies.text import read_json
 
 REPORT_POLLS = 5  # A busy tenant's fabric report is refreshed once in this many polls,
-FULL_REPORT_POLLS = 100  # and everyone's once in this many.
+FULL_REPORT_POLLS = 100  # and an idle one's once in this many.
 
 log = logging.getLogger(__name__)
 
@@ -109,14 +109,14 @@ class _CounterPoller:
     def step(self) -> None:
         controller = self._controller
         tenants, follows_traffic = controller.tenants.values(), controller.plan.policy.follows_traffic
-        reporting, everyone = self._steps % REPORT_POLLS == 0, self._steps % FULL_REPORT_POLLS == 0
+        step, reporting = self._steps, self._steps % REPORT_POLLS == 0
         self._steps += 1
         if reporting or (follows_traffic and len(tenants) > 1):
             self._busy |= controller.meter.poll(tenants)
         if reporting:
-            controller.meter.refresh(
-                [t for t in tenants if everyone or t.name in self._busy], everywhere=False
-            )
+            # Idle tenants take turns. All at once would keep a core from the packets for a tenth of a second.
+            due = [t for t in tenants if not step or (step - t.id * REPORT_POLLS) % FULL_REPORT_POLLS == 0]
+            controller.meter.refresh({*due, *(t for t in tenants if t.name in self._busy)}, everywhere=False)
             self._busy.clear()
         if follows_traffic or controller.plan.stale:
             controller.rebalance()

@@ -85,13 +85,12 @@ class Connection:
             device_id=device_id, election_id=self._election
         ).SerializeToString()
         self._read_head = p4runtime_pb2.ReadRequest(device_id=device_id).SerializeToString()
-        # Probes, the counters of idle tenants and a settled switch's entries are the same bytes every time.
+        # Probes and the counters of idle tenants are the same bytes every time.
         self._packet_out = functools.lru_cache(maxsize=64)(self._schema.packet_out)
         self._stream_message = functools.lru_cache(maxsize=512)(
             p4runtime_pb2.StreamMessageResponse.FromString
         )
-        self._counters = functools.lru_cache(maxsize=8)(self._parse_counters)
-        self._entries = functools.lru_cache(maxsize=1)(self._parse_entries)
+        self._counters = functools.lru_cache(maxsize=8)(self._schema.counters)
 
         keepalives = [(name, round(1000 * timeout_s)) for name in _KEEPALIVE_OPTIONS]
         self._channel = grpc.insecure_channel(address, [*_CHANNEL_OPTIONS, *keepalives])
@@ -120,7 +119,7 @@ class Connection:
             return False
         if cookie is not None:
             # BMv2 would keep the old groups forwarding, and no longer show them.
-            groups = self._parse_entries(self._replies(read_groups()))
+            groups = self._schema.entries(self._replies(read_groups()), {})
             self.write([EntryUpdate("DELETE", group, None) for group in groups])
         request = p4runtime_pb2.SetForwardingPipelineConfigRequest(
             device_id=self._device_id, election_id=self._election, action="VERIFY_AND_COMMIT"
@@ -135,7 +134,7 @@ class Connection:
 
     def read_back(self) -> Entries:
         """What the switch really holds. The next `apply` starts from this."""
-        self._held = self._entries(self._replies(self._schema.read_everything()))
+        self._held = self._schema.entries(self._replies(self._schema.read_everything()), self._held or {})
         return dict(self._held)
 
     def apply(self, wanted: Entries, zero: Sequence[Cell] = ()) -> int:
@@ -250,12 +249,6 @@ class Connection:
             replies = b"".join(self._read(self._read_head + request, timeout=timeout_s or self._timeout_s))
         self._heard = True
         return replies
-
-    def _parse_entries(self, replies: bytes) -> Entries:
-        return dict(map(self._schema.entry, p4runtime_pb2.ReadResponse.FromString(replies).entities))
-
-    def _parse_counters(self, replies: bytes) -> dict[Cell, tuple[int, int]]:
-        return dict(map(self._schema.counter, p4runtime_pb2.ReadResponse.FromString(replies).entities))
 
     @contextlib.contextmanager
     def _errors(self, task: str, subjects: Sequence[Cell | EntryUpdate] = ()) -> Iterator[None]:

@@ -7,14 +7,24 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
+from google.protobuf import empty_pb2, text_format
 from p4.config.v1 import p4info_pb2
 from p4.v1 import p4runtime_pb2
 from p4runtime_sh.context import Context
 
 from switchsum.controller.errors import BadRequest
-from switchsum.controller.plan.counters import Cell
-from switchsum.controller.plan.entries import MULTICAST, Action, EntryUpdate, Key, Ports, Value, action, key
+from switchsum.controller.plan.counters import Cell, Counts
+from switchsum.controller.plan.entries import (
+    MULTICAST,
+    Action,
+    Entries,
+    EntryUpdate,
+    Key,
+    Ports,
+    Value,
+    action,
+    key,
+)
 from switchsum.p4src.layout import OPTIONAL_COUNTERS
 
 
@@ -33,6 +43,9 @@ class Schema:
         self.write_part = functools.lru_cache(maxsize=8192)(self._write_part)
         self.read_part = functools.lru_cache(maxsize=8192)(self._read_part)
         self.zero_part = functools.lru_cache(maxsize=8192)(self._zero_part)
+        self._entity = functools.lru_cache(maxsize=8192)(self._encode_entity)
+        self._entry = functools.lru_cache(maxsize=8192)(self._parse_entry)
+        self._counter = functools.lru_cache(maxsize=8192)(self._parse_counter)
         self._counter_names = {counter.preamble.id: counter.preamble.name for counter in self.p4info.counters}
         self._lacking = set(OPTIONAL_COUNTERS) - set(self._counter_names.values())
 
@@ -43,7 +56,20 @@ class Schema:
                 request.entities.add().table_entry.table_id = table.preamble.id
         return bytes(request.SerializeToString()) + read_groups()
 
-    def entry(self, entity: Any) -> tuple[Key, Action | Ports]:
+    def entries(self, replies: bytes, expected: Entries) -> Entries:
+        """Those in a ReadResponse. One that comes back byte for byte as it was written needs no parsing."""
+        written = {self._entity(*entry): entry for entry in expected.items()}
+        return dict(written.get(entity) or self._entry(entity) for entity in _fields(replies))
+
+    def counters(self, replies: bytes) -> Counts:
+        return dict(map(self._counter, _fields(replies)))
+
+    def _encode_entity(self, name: Key, content: Action | Ports) -> bytes:
+        (update,) = _fields(self.write_part(EntryUpdate("INSERT", name, content)))
+        return _fields(update)[0]
+
+    def _parse_entry(self, encoded: bytes) -> tuple[Key, Action | Ports]:
+        entity = p4runtime_pb2.Entity.FromString(encoded)
         if entity.HasField("packet_replication_engine_entry"):
             group = entity.packet_replication_engine_entry.multicast_group_entry
             ports = frozenset(replica.egress_port for replica in group.replicas)
@@ -56,9 +82,9 @@ class Schema:
         values = {names[parameter.param_id]: int.from_bytes(parameter.value) for parameter in call.params}
         return key(table.preamble.name, **match), action(declared.preamble.name, **values)
 
-    def counter(self, entity: Any) -> tuple[Cell, tuple[int, int]]:
+    def _parse_counter(self, encoded: bytes) -> tuple[Cell, tuple[int, int]]:
         """A cell, with its packets and bytes."""
-        entry = entity.counter_entry
+        entry = p4runtime_pb2.Entity.FromString(encoded).counter_entry
         cell = self._counter_names[entry.counter_id], entry.index.index
         return cell, (entry.data.packet_count, entry.data.byte_count)
 
@@ -112,6 +138,7 @@ class Schema:
                 match.lpm.value, match.lpm.prefix_len = _bytes(value[0]), value[1]
             else:
                 match.exact.value = _bytes(value)
+        entry.match.sort(key=lambda match: match.field_id)  # As switches list them.
 
     def _fill_action(self, call: Any, content: Action) -> None:
         declared = _present(self._context.get_action(content.name), f"action {content.name}")
@@ -120,6 +147,7 @@ class Schema:
             call.params.add(
                 param_id=_named(declared.params, name, f"action {content.name}").id, value=_bytes(value)
             )
+        call.params.sort(key=lambda parameter: parameter.param_id)
 
     def _fill_cell(self, entry: Any, cell: Cell) -> None:
         entry.counter_id = _present(self._context.get_counter(cell[0]), f"counter {cell[0]}").preamble.id
@@ -141,6 +169,12 @@ def read_groups() -> bytes:
     request = p4runtime_pb2.ReadRequest()
     request.entities.add().packet_replication_engine_entry.multicast_group_entry.SetInParent()
     return bytes(request.SerializeToString())
+
+
+def _fields(encoded: bytes) -> list[bytes]:
+    """The messages within one, each still encoded."""
+    outer = empty_pb2.Empty.FromString(encoded)
+    return [field.data for field in outer.UnknownFields() if isinstance(field.data, bytes)]
 
 
 def _matched(field: Any) -> Value:

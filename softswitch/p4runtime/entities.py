@@ -9,6 +9,7 @@ from p4.v1 import p4runtime_pb2 as pb
 from switchsum.softswitch.errors import Refused, invalid
 from switchsum.softswitch.p4runtime import table_entries as tables
 from switchsum.softswitch.p4runtime.digests import read_digest, write_digest
+from switchsum.softswitch.p4runtime.encoding import nested, scalar
 from switchsum.softswitch.p4runtime.schema import Message, P4InfoIndex, is_signed, shortest
 from switchsum.softswitch.p4runtime.table_entries import (
     DELETE,
@@ -34,34 +35,16 @@ def _write_counter(schema: P4InfoIndex, kind: int, message: Message) -> None:
     schema.pipeline.set_counters(name, tables.counter_value(message.data), *_range(message))
 
 
-def _varint(value: int) -> bytes:
-    octets = bytearray()
-    while value > 127:
-        octets.append(value & 127 | 128)
-        value >>= 7
-    octets.append(value)
-    return bytes(octets)
-
-
-def _nested(field: int, body: bytes) -> bytes:
-    return _varint(field << 3 | 2) + _varint(len(body)) + body
-
-
-def _scalar(field: int, value: int) -> bytes:
-    return _varint(field << 3) + _varint(value) if value else b""
-
-
 def _read_counter(schema: P4InfoIndex, query: Message) -> Iterator[bytes]:
-    """Encoded here: controllers poll whole arrays, and protobuf in pure Python is many times slower."""
     first, count = _range(query)
     for info in schema.counters.selected(query.counter_id):
-        counter_id = _scalar(1, info.preamble.id)
+        counter_id = scalar(1, info.preamble.id)
         with_bytes, with_packets = info.spec.unit != info.spec.PACKETS, info.spec.unit != info.spec.BYTES
         for index, (packets, octets) in enumerate(
             schema.pipeline.counters(info.preamble.name, first, count), first
         ):
-            data = _scalar(1, octets * with_bytes) + _scalar(2, packets * with_packets)
-            yield counter_id + _nested(2, _scalar(1, index)) + _nested(3, data)
+            data = scalar(1, octets * with_bytes) + scalar(2, packets * with_packets)
+            yield counter_id + nested(2, scalar(1, index)) + nested(3, data)
 
 
 def _write_meter(schema: P4InfoIndex, kind: int, message: Message) -> None:
@@ -90,8 +73,8 @@ def _read_register(schema: P4InfoIndex, query: Message) -> Iterator[bytes]:
         name, signed = info.preamble.name, is_signed(info)
         width = schema.pipeline.program.registers[name].width
         for index in range(info.size) if whole else [query.index.index]:
-            data = _nested(1, shortest(schema.pipeline.register(name, index), width, signed))
-            yield _scalar(1, info.preamble.id) + _nested(2, _scalar(1, index)) + _nested(3, data)
+            data = nested(1, shortest(schema.pipeline.register(name, index), width, signed))
+            yield scalar(1, info.preamble.id) + nested(2, scalar(1, index)) + nested(3, data)
 
 
 def _replica(message: Message) -> tuple[int, int]:
@@ -117,20 +100,20 @@ def _write_replication(schema: P4InfoIndex, kind: int, message: Message) -> None
     pipeline.set_clone_session(body.session_id, replicas)
 
 
-def _read_replication(schema: P4InfoIndex, query: Message) -> Iterator[Message]:
+def _read_replication(schema: P4InfoIndex, query: Message) -> Iterator[bytes]:
     kinds = [
         ("multicast_group_entry", "multicast_group_id", schema.pipeline.multicast_groups),
         ("clone_session_entry", "session_id", schema.pipeline.clone_sessions),
     ]
-    for kind, id_field, known in kinds:
+    for field, (kind, id_field, known) in enumerate(kinds, 1):
         if query.WhichOneof("type") not in (None, kind):
             continue
         wanted = getattr(getattr(query, kind), id_field)
         if wanted:
             check_presence(MODIFY, wanted, known, kind.removesuffix("_entry").replace("_", " "))
         for key in [wanted] if wanted else known:
-            replicas = [pb.Replica(egress_port=port, instance=instance) for port, instance in known[key]]
-            yield pb.PacketReplicationEngineEntry(**{kind: {id_field: key, "replicas": replicas}})
+            replicas = (nested(2, scalar(1, port) + scalar(2, instance)) for port, instance in known[key])
+            yield nested(field, scalar(1, key) + b"".join(replicas))
 
 
 _Writer = Callable[[P4InfoIndex, int, Message], None]
@@ -171,4 +154,4 @@ def read(schema: P4InfoIndex, query: Message) -> Iterator[bytes]:
     kind = _kind(query)
     field = pb.Entity.DESCRIPTOR.fields_by_name[kind].number
     for found in _HANDLERS[kind][1](schema, getattr(query, kind)):
-        yield _nested(1, _nested(field, found if isinstance(found, bytes) else found.SerializeToString()))
+        yield nested(1, nested(field, found if isinstance(found, bytes) else found.SerializeToString()))

@@ -10,6 +10,7 @@ from p4.v1 import p4runtime_pb2 as pb
 from switchsum.softswitch.compiler.layout import byte_count
 from switchsum.softswitch.compiler.program import Call, KeyField, P4Table
 from switchsum.softswitch.errors import Refused, invalid
+from switchsum.softswitch.p4runtime.encoding import nested, scalar
 from switchsum.softswitch.runtime.pipeline import Pipeline
 from switchsum.softswitch.runtime.tables import Entries, Match, exactly, wildcard
 
@@ -97,21 +98,20 @@ class P4InfoIndex:
         pairs = zip(info.match_fields, self.entries(info).table.keys, strict=True)
         return tuple(_read_field(field, key, given.get(field.id)) for field, key in pairs)
 
-    def write_match(self, info: Message, match: Match, entry: Message) -> None:
-        keys = self.entries(info).table.keys
+    def encode_match(self, info: Message, match: Match) -> bytes:
+        """The `match` fields of a TableEntry."""
+        keys, parts = self.entries(info).table.keys, []
         for field, key, (first, second) in zip(info.match_fields, keys, match, strict=True):
-            kind = _KINDS[field.match_type]
+            kind, body = _KINDS[field.match_type], nested(1, encode(first))
             if kind != "exact" and (first, second) == wildcard(key):
                 continue
-            body = getattr(entry.match.add(field_id=field.id), kind)
-            if kind == "range":
-                body.low, body.high = encode(first), encode(second)
-                continue
-            body.value = encode(first)
-            if kind == "ternary":
-                body.mask = encode(second)
+            if kind in ("range", "ternary"):
+                body += nested(2, encode(second))
             elif kind == "lpm":
-                body.prefix_len = second.bit_count()
+                body += scalar(2, second.bit_count())
+            place = pb.FieldMatch.DESCRIPTOR.fields_by_name[kind].number
+            parts.append(nested(2, scalar(1, field.id) + nested(place, body)))
+        return b"".join(parts)
 
     def read_call(self, table: P4Table, action: Message) -> Call:
         if action.action_id not in self.actions:
@@ -125,12 +125,16 @@ class P4InfoIndex:
         arguments = tuple(decode(given[p.id], p.bitwidth, p.name) for p in info.params)
         return Call(table.actions[info.preamble.name], arguments)
 
-    def write_call(self, call: Call, action: Message) -> None:
+    def encode_call(self, field: int, call: Call) -> bytes:
+        """An Action, as that field of another message."""
         info = self._actions_by_name.get(call.action.name)
-        if info is not None:  # A hidden action is not in the P4Info.
-            action.action_id = info.preamble.id
-            for parameter, value in zip(info.params, call.arguments, strict=False):
-                action.params.add(param_id=parameter.id, value=encode(value % (1 << parameter.bitwidth)))
+        if info is None:  # A hidden action is not in the P4Info.
+            return b""
+        parameters = (
+            nested(4, scalar(2, parameter.id) + nested(3, encode(value % (1 << parameter.bitwidth))))
+            for parameter, value in zip(info.params, call.arguments, strict=False)
+        )
+        return nested(field, scalar(1, info.preamble.id) + b"".join(parameters))
 
     def frame_of(self, packet_out: Message) -> bytes:
         """A packet-out as the parser sees it: the `packet_out` header, made of its metadata, comes first."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Iterator
 
 from p4.v1 import p4runtime_pb2 as pb
 
 from switchsum.softswitch.compiler.program import Call
 from switchsum.softswitch.errors import Refused, invalid
+from switchsum.softswitch.p4runtime.encoding import nested, scalar
 from switchsum.softswitch.p4runtime.schema import Message, P4InfoIndex
 from switchsum.softswitch.runtime.pipeline import Rates
 from switchsum.softswitch.runtime.tables import ActionProfile, Choices, Entry, Group, Member, Target
@@ -130,40 +132,45 @@ def write_table_entry(schema: P4InfoIndex, kind: int, message: Message) -> None:
         schema.pipeline.set_entry_meter(entry, rates)
 
 
-def _selected(schema: P4InfoIndex, query: Message) -> Iterator[tuple[Message, Entry, Message]]:
-    """The entries that a read asks for, each with its table's P4Info and a message that identifies it."""
+def _selected(schema: P4InfoIndex, query: Message) -> Iterator[tuple[Message, Entry, bytes]]:
+    """The entries that a read asks for, each with its table's P4Info and a TableEntry that identifies it."""
     for info in schema.tables.selected(query.table_id):
-        entries = schema.entries(info)
+        entries, table = schema.entries(info), scalar(1, info.preamble.id)
         if query.is_default_action:
-            yield info, entries.default, pb.TableEntry(table_id=info.preamble.id, is_default_action=True)
+            yield info, entries.default, table + pb.TableEntry(is_default_action=True).SerializeToString()
             continue
         match = schema.read_match(info, query.match) if query.match else None
         for entry in entries.entries.values():
             if match in (None, entry.match) and query.priority in (0, entry.priority):
-                message = pb.TableEntry(table_id=info.preamble.id, priority=entry.priority)
-                schema.write_match(info, entry.match, message)
-                yield info, entry, message
+                yield info, entry, table + schema.encode_match(info, entry.match) + scalar(4, entry.priority)
 
 
-def read_table_entry(schema: P4InfoIndex, query: Message) -> Iterator[Message]:
-    for info, entry, message in _selected(schema, query):
-        target, action, spec = entry.target, message.action, schema.entries(info).table.spec
-        if isinstance(target, Call):
-            schema.write_call(target, action.action)
-        elif isinstance(target, Member):
-            action.action_profile_member_id = target.id
-        elif isinstance(target, Group):
-            action.action_profile_group_id = target.id
-        elif isinstance(target, Choices):
-            for call in dict.fromkeys(target.calls):
-                choices = action.action_profile_action_set.action_profile_actions
-                schema.write_call(call, choices.add(weight=target.calls.count(call)).action)
-        message.metadata, message.controller_metadata = entry.metadata, entry.controller_metadata
-        if query.HasField("counter_data") and spec.get("with_counters"):
-            message.counter_data.CopyFrom(counter_data(schema.pipeline.entry_counter(entry)))
-        if query.HasField("meter_config") and (config := meter_config(schema.pipeline.entry_meter(entry))):
-            message.meter_config.CopyFrom(config)
-        yield message
+def _encode_target(schema: P4InfoIndex, target: Target | None) -> bytes:
+    """A TableAction."""
+    if isinstance(target, Call):
+        return schema.encode_call(1, target)
+    if isinstance(target, Member):
+        return bytes(pb.TableAction(action_profile_member_id=target.id).SerializeToString())
+    if isinstance(target, Group):
+        return bytes(pb.TableAction(action_profile_group_id=target.id).SerializeToString())
+    weights = Counter(target.calls if target else ())
+    choices = b"".join(nested(1, schema.encode_call(1, call) + scalar(2, n)) for call, n in weights.items())
+    return choices and nested(4, choices)
+
+
+def read_table_entry(schema: P4InfoIndex, query: Message) -> Iterator[bytes]:
+    counted, metered = query.HasField("counter_data"), query.HasField("meter_config")
+    for info, entry, key in _selected(schema, query):
+        action = _encode_target(schema, entry.target)
+        encoded = key + (action and nested(3, action))
+        if counted or metered or entry.metadata or entry.controller_metadata:
+            rest = pb.TableEntry(metadata=entry.metadata, controller_metadata=entry.controller_metadata)
+            if counted and schema.entries(info).table.spec.get("with_counters"):
+                rest.counter_data.CopyFrom(counter_data(schema.pipeline.entry_counter(entry)))
+            if metered and (config := meter_config(schema.pipeline.entry_meter(entry))):
+                rest.meter_config.CopyFrom(config)
+            encoded += rest.SerializeToString()
+        yield encoded
 
 
 def _direct(schema: P4InfoIndex, kind: int, message: Message, resource: str) -> Entry:
@@ -181,20 +188,18 @@ def write_direct_meter(schema: P4InfoIndex, kind: int, message: Message) -> None
     schema.pipeline.set_entry_meter(_direct(schema, kind, message, "meter"), rates_of(message, "config"))
 
 
-def read_direct_counter(schema: P4InfoIndex, query: Message) -> Iterator[Message]:
+def read_direct_counter(schema: P4InfoIndex, query: Message) -> Iterator[bytes]:
     for info, entry, key in _selected(schema, query.table_entry):
         if schema.entries(info).table.spec.get("with_counters"):
-            yield pb.DirectCounterEntry(
-                table_entry=key, data=counter_data(schema.pipeline.entry_counter(entry))
-            )
+            data = counter_data(schema.pipeline.entry_counter(entry))
+            yield nested(1, key) + pb.DirectCounterEntry(data=data).SerializeToString()
 
 
-def read_direct_meter(schema: P4InfoIndex, query: Message) -> Iterator[Message]:
+def read_direct_meter(schema: P4InfoIndex, query: Message) -> Iterator[bytes]:
     for info, entry, key in _selected(schema, query.table_entry):
         if schema.entries(info).table.spec.get("direct_meters"):
-            yield pb.DirectMeterEntry(
-                table_entry=key, config=meter_config(schema.pipeline.entry_meter(entry))
-            )
+            config = meter_config(schema.pipeline.entry_meter(entry))
+            yield nested(1, key) + pb.DirectMeterEntry(config=config).SerializeToString()
 
 
 def _profile(schema: P4InfoIndex, info: Message) -> ActionProfile:
@@ -224,13 +229,12 @@ def write_group(schema: P4InfoIndex, kind: int, message: Message) -> None:
     profile.set_group(message.group_id, tuple(m.member_id for m in message.members for _ in range(m.weight)))
 
 
-def read_member(schema: P4InfoIndex, query: Message) -> Iterator[Message]:
+def read_member(schema: P4InfoIndex, query: Message) -> Iterator[bytes]:
     for info in schema.profiles.selected(query.action_profile_id):
         for member, call in _profile(schema, info).members.items():
             if query.member_id in (0, member):
                 message = pb.ActionProfileMember(action_profile_id=info.preamble.id, member_id=member)
-                schema.write_call(call, message.action)
-                yield message
+                yield message.SerializeToString() + schema.encode_call(3, call)
 
 
 def read_group(schema: P4InfoIndex, query: Message) -> Iterator[Message]:

@@ -127,6 +127,11 @@ class OutgoingConnection:
         return not self._queue
 
     @property
+    def settled(self) -> bool:
+        """Whether it is open, and all that it was given is known to have arrived."""
+        return self.established and not self.ending and self.queued_bytes <= self._acknowledged_bytes
+
+    @property
     def carrying(self) -> bool:
         """Whether a message is still to be written."""
         return self.queued_bytes > max(self.written_bytes, GREETING.size)

@@ -35,11 +35,12 @@ from switchsum.hostlib.flows.context import Context
 from switchsum.hostlib.flows.dispatch import Wiring
 from switchsum.hostlib.flows.mailbox import Mailbox
 from switchsum.hostlib.flows.posting import Batch, Poster
+from switchsum.hostlib.sockets.detours import STIRRED_S
 
 REDIAL_S = 0.02
 DEAL_S = 0.02  # No event tells of an acknowledgement, so the dispatcher looks this often for one.
 LEAST_CHUNK_BYTES = 64 << 10  # A chunk wakes both ends about twice, however short it is.
-HOUSEKEEPING_S = 0.25
+HOUSEKEEPING_S, IDLE_HOUSEKEEPING_S = 0.25, 1.0
 START_GRACE_S = 5.0  # Ranks start to listen at nearly the same time; a refusal after this means "left".
 GREETING_S = 30.0
 STOP_S = 5.0
@@ -62,14 +63,15 @@ class Transport:
             Wiring(self._connection, self.changed.notify_all, self.counters, DEAL_S, LEAST_CHUNK_BYTES),
         )
         self._lanes, self._dispatcher = self._poster.lanes, self._poster.dispatcher
-        self._started_at = time.monotonic()
+        self._started_at = self._stirred_at = time.monotonic()
+        self._longest_nap_s = 0.0  # Of the thread, before it next looks.
         self._serials: dict[int, framing.Serials] = defaultdict(framing.Serials)
         self._outgoing: dict[int, list[OutgoingConnection]] = {}
         self._incoming: set[IncomingConnection] = set()
         self._paused: set[IncomingConnection] = set()
         self._redials: list[OutgoingConnection] = []
         self._seen: dict[int, float] = {}  # When each peer was first known to have started.
-        self._leaving = self._dozing = self._has_news = False
+        self._leaving = self._has_news = False
         self._polled: dict[int, tuple[IncomingConnection | OutgoingConnection, int]] = {}
         self._scratch = memoryview(bytearray(READ_AHEAD_BYTES))
         self._token = framing.run_token(context.description.admission, context.run)
@@ -169,24 +171,23 @@ class Transport:
 
     def _serve(self) -> None:
         try:
-            timeout, housekeeping_at, deal_at = 0.0, 0.0, 0.0
+            kept_at = dealt_at = -math.inf
             while True:
-                events = self._poller.poll(timeout)
+                events = self._poller.poll(self._longest_nap_s)
                 with self._lock:
                     if self.failure:
                         return
                     now = time.monotonic()
-                    if self._redials or now >= housekeeping_at:
-                        self._keep_house()
-                        housekeeping_at = time.monotonic() + HOUSEKEEPING_S
-                    if self._adaptive and now >= deal_at:
+                    if self._redials or now >= kept_at + HOUSEKEEPING_S:
+                        self._keep_house(kept_at := now)
+                    if self._adaptive and now >= dealt_at + DEAL_S:
                         self._deal(self._dispatcher.owed(), DEAL_S / 2)
                         self._end_streams()
-                        deal_at = time.monotonic() + DEAL_S
+                        dealt_at = time.monotonic()
                     for descriptor, mask in events:
+                        self._stirred_at = now
                         self._handle(descriptor, mask)
-                    self._dozing = not self._must_look()
-                    timeout = REDIAL_S if self._redials else HOUSEKEEPING_S if self._dozing else DEAL_S
+                    self._longest_nap_s = self._nap_s(now)
                     self._announce()
         except Exception as error:  # Callers must hear of it, or they would wait out their deadlines.
             with self.changed:
@@ -199,12 +200,17 @@ class Transport:
             self._has_news = False
             self.changed.notify_all()
 
-    def _must_look(self) -> bool:
-        return self._adaptive and (self._leaving or self._dispatcher.expectant)
+    def _nap_s(self, now: float) -> float:
+        if self._redials:
+            return REDIAL_S
+        if self._adaptive and (self._leaving or self._dispatcher.expectant):
+            return DEAL_S
+        return HOUSEKEEPING_S if now < self._stirred_at + STIRRED_S else IDLE_HOUSEKEEPING_S
 
     def _rouse(self) -> None:
-        if self._dozing and self._must_look():
-            self._dozing = False
+        now = self._stirred_at = time.monotonic()
+        if (nap_s := self._nap_s(now)) < self._longest_nap_s:
+            self._longest_nap_s = nap_s
             os.eventfd_write(self._alarm.fileno(), 1)
 
     def _handle(self, descriptor: int, mask: int) -> None:
@@ -223,18 +229,21 @@ class Transport:
         elif descriptor == self._alarm.fileno():
             os.eventfd_read(descriptor)
 
-    def _keep_house(self) -> None:
-        now = time.monotonic()
+    def _keep_house(self, now: float) -> None:
         for connection in [c for c in self._redials if now >= c.dialled_at + REDIAL_S]:
             self._redials.remove(connection)
             connection.dial()
             self._poll_for(connection, select.EPOLLOUT)
         self._let_go(self._lanes.expire(now))
-        self._nudge()
-        for arriving in [c for c in self._incoming if c.wakes_at_bytes > 1]:  # Slow progress is progress.
-            self._read(arriving)
+        unsettled = [connection for connection in self._all_outgoing() if not connection.settled]
+        arriving = [connection for connection in self._incoming if connection.wakes_at_bytes > 1]
+        if unsettled or arriving:
+            self._stirred_at = now
         if self._adaptive:
-            look_for_detours(self._listener, [*self._incoming, *self._all_outgoing()])
+            look_for_detours(self._listener, [*self._incoming, *unsettled])
+        self._nudge(unsettled)
+        for incoming in arriving:  # Slow progress is progress.
+            self._read(incoming)
         for stranger in [c for c in self._incoming if c.peer is None and now > c.accepted_at + GREETING_S]:
             self._drop_incoming(stranger)
 
@@ -342,13 +351,13 @@ class Transport:
             done = done and not self._lanes.leads(connection)
             self._poll_for(connection, select.EPOLLIN | (0 if done else select.EPOLLOUT))
 
-    def _nudge(self) -> None:
+    def _nudge(self, connections: list[OutgoingConnection]) -> None:
         """Queue a few bytes behind stalled data, whose acknowledgement shows TCP what was lost.
 
         A cut loses both data and acknowledgements. The first answer after it covers more than was resent,
         so TCP takes its timeout for a mistake, and would wait out another for the rest.
         """
-        for connection in self._all_outgoing():
+        for connection in connections:
             if not connection.ending and connection.peer not in self.lost and connection.stalled():
                 connection.enqueue(framing.NUDGE)
                 self._write(connection)

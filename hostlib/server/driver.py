@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import secrets
 import selectors
 import socket
@@ -19,7 +20,7 @@ from switchsum.hostlib.protocol.messages import Message
 from switchsum.hostlib.protocol.rendezvous import Rendezvous
 from switchsum.hostlib.sockets.channel import MAX_MESSAGE_BYTES, Channel
 from switchsum.hostlib.sockets.datagrams import TRAIN_MBIT, Datagrams
-from switchsum.hostlib.sockets.detours import LOOK_EVERY_S
+from switchsum.hostlib.sockets.detours import LOOK_EVERY_S, STIRRED_S
 from switchsum.hostlib.watch import Watch
 
 TICK_S = 0.1
@@ -45,36 +46,41 @@ class Server:
             raise JobError(f"cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
         self._listener.setblocking(False)
         self._adaptive = description.adaptive
-        self._tick_s = LOOK_EVERY_S if self._adaptive else TICK_S
+        self._stirred_at = -math.inf
         self._rendezvous = Rendezvous(description, self._send, self._hang_up, lambda: secrets.randbits(32))
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._selector.register(self._datagrams.socket, selectors.EVENT_READ)
         self._close_by: dict[Channel, float] = {}
+        self._channels: set[Channel] = set()
         self._dismissed: set[Channel] = set()
         self._reported: dict[str, Any] = {}
         self._reported_at = 0.0
         self._started_cpu_s = time.process_time()
 
     def serve(self) -> None:
-        tick_at = 0.0
+        ticked_at = -math.inf
         while True:
             now = time.monotonic()
-            if now >= tick_at:
+            if now >= ticked_at + self._tick_s(now):
                 try:
                     self._tick(now)
                 except EvictedError:
                     self._rendezvous.dismiss({"type": "evicted"})
                     return
-                tick_at = now + (self._tick_s if len(self._selector.get_map()) > 2 else IDLE_TICK_S)
-            for key, _ in self._selector.select(tick_at - now):
+                ticked_at = now
+            for key, _ in self._selector.select(ticked_at + self._tick_s(now) - now):
                 if key.fileobj is self._datagrams.socket:
                     self._merge()
                 elif key.fileobj is self._listener:
                     self._accept()
-                    tick_at = min(tick_at, now + self._tick_s)
                 else:
                     self._converse(key.data)
+
+    def _tick_s(self, now: float) -> float:
+        if self._adaptive and now < self._stirred_at + STIRRED_S:
+            return LOOK_EVERY_S
+        return TICK_S if self._channels else IDLE_TICK_S
 
     def _merge(self) -> None:
         for to, packets in self._rendezvous.merge(self._datagrams.receive()):
@@ -84,14 +90,16 @@ class Server:
         with contextlib.suppress(OSError):
             channel = Channel(self._listener.accept()[0], HELLO_BYTES, self._adaptive)
             self._selector.register(channel.socket, selectors.EVENT_READ, channel)
-            self._close_by[channel] = time.monotonic() + LINGER_S
+            self._channels.add(channel)
+            self._stirred_at = time.monotonic()
+            self._close_by[channel] = self._stirred_at + LINGER_S
 
     def _converse(self, channel: Channel) -> None:
         if channel.backlogged:
             channel.flush()
             if not channel.backlogged:
                 self._selector.modify(channel.socket, selectors.EVENT_READ, channel)
-        now = time.monotonic()
+        now = self._stirred_at = time.monotonic()
         for message, data in channel.receive():
             if channel in self._dismissed:
                 break
@@ -110,6 +118,7 @@ class Server:
 
     def _send(self, channel: Channel, message: Message, data: bytes) -> None:
         channel.send(message, data)
+        self._stirred_at = time.monotonic()
         if channel.backlogged:
             self._selector.modify(channel.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, channel)
 
@@ -122,6 +131,7 @@ class Server:
         self._selector.unregister(channel.socket)
         channel.socket.close()
         self._close_by.pop(channel, None)
+        self._channels.discard(channel)
         self._dismissed.discard(channel)
 
     def _tick(self, now: float) -> None:
@@ -129,9 +139,9 @@ class Server:
         description = self._rendezvous.description = self._watch.current()
         self._rendezvous.stripe = 1 if 0 < description.link_mbit < TRAIN_MBIT else TRAIN
         self._rendezvous.tick(now)
-        for key in self._selector.get_map().values() if self._adaptive else ():
-            if key.data:
-                key.data.detour.look()
+        for channel in self._channels:
+            if channel.detour:
+                channel.detour.look()
         for channel in [channel for channel, deadline in self._close_by.items() if now > deadline]:
             self._close(channel)
         if now - self._reported_at >= REPORT_EVERY_S:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from switchsum.hostlib.protocol.feedback import Feedback
 
 LOOK_EVERY_S = 0.02
+STIRRED_S = 3.0  # After a message. Any later copy comes from a TCP that has backed off, so looks can be rare.
 FLOW_PATIENCE = 2  # A flow can wait, since its overdue chunks go another way meanwhile.
 SLACK_US = 10_000  # On top of a round trip, before an answer is overdue.
 KEPT_BY_SMOOTHING = 7 / 8  # Of TCP's average round trip, at each sample (RFC 6298).

@@ -50,6 +50,8 @@ class _Sender:
         self.peer = peer
         self.queued_bytes = self.delivered_bytes = 0
         self.held: list[bytes] = []  # Pieces that wait for their lane.
+        self.headers = framing.HeaderWriter()
+        self.envelopes: dict[int, bytes] = {}  # As the receiver knows them.
 
     @property
     def carrying(self) -> bool:
@@ -195,10 +197,12 @@ class VirtualTransport:
         return self._senders[peer, port]
 
     def _deliver(self, sender: _Sender, piece: bytearray) -> None:
-        number, offset, length, serial, envelope_bytes = framing.PIECE.unpack_from(piece)
+        number, offset, length, serial, key, envelope_bytes = framing.PIECE.unpack_from(piece)
         start, mailbox = framing.PIECE.size + envelope_bytes, self._run.mailboxes[sender.peer]
+        if envelope_bytes:
+            sender.envelopes[key] = bytes(piece[framing.PIECE.size : start])
         if not serial or self._serials[sender.peer].is_new(serial):
-            space = mailbox.space_for(self._rank, number, piece[framing.PIECE.size : start], offset, length)
+            space = mailbox.space_for(self._rank, number, sender.envelopes[key], offset, length)
             space[:] = memoryview(piece)[start:]
             self._run.counters[sender.peer]["bytes_received"] += length
             if mailbox.filled(self._rank, number, length):

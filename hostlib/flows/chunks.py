@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from switchsum.hostlib.flows import lanes
+from switchsum.hostlib.flows.framing import HeaderWriter
 from switchsum.hostlib.protocol.feedback import Feedback
 
 SEND_BUFFER_BYTES = 4 << 20  # A `send` returns once no more than this is left to send, as under Linux.
@@ -20,6 +21,7 @@ PILE = 4  # Chunks under way on one path. A ring has two, and their acknowledgem
 
 class ChunkCarrier(lanes.Carrier, Protocol):
     queued_bytes: int
+    headers: HeaderWriter
 
     def enqueue(self, *buffers: bytes | memoryview) -> None: ...
     def drained(self) -> bool: ...
@@ -58,9 +60,9 @@ class QueuedMessage:
 @dataclass(eq=False, slots=True)
 class FlowChunk:
     outbox: Outbox
-    header: bytes
+    header: tuple[int, int, int, int, bytes]  # For a `HeaderWriter`.
     payload: bytes  # A copy, since it may be sent again after the call has returned.
-    length: int  # Of both.
+    length: int  # With a header that gives its envelope's key.
     stretch: float  # How many times the usual length it is. Its time is judged by that.
     arrived: bool = False
 

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable
 from switchsum.hostlib.description import SPRAY_TOS, JobDescription
 from switchsum.hostlib.errors import JobError
 from switchsum.hostlib.flows.context import Context
-from switchsum.hostlib.flows.framing import GREETING, StreamParser
+from switchsum.hostlib.flows.framing import GREETING, HeaderWriter, StreamParser
 from switchsum.hostlib.protocol.feedback import Feedback
 from switchsum.hostlib.sockets.detours import FLOW_PATIENCE, Detour, draw_tos
 
@@ -84,6 +84,7 @@ class OutgoingConnection:
     ) -> None:
         self.peer, self.slowness, self._await_room = peer, slowness, await_room
         self.established = self.ending = False
+        self.headers = HeaderWriter()
         self.queued_bytes = 0  # Both count from the start of the stream.
         self.written_bytes = 0
         self._acknowledged_bytes = GREETING.size  # As last seen; nobody waits for a greeting alone.

@@ -369,12 +369,9 @@ class _LeafQueue(Generic[C]):
 
     def _chunk(self, lane: PathLane, message: QueuedMessage, length: int, stretch: float) -> FlowChunk:
         """An empty array is one chunk of no length."""
-        outbox, envelope = message.outbox, message.envelope
-        header = framing.PIECE.pack(
-            message.number, message.offset, length, next(outbox.serials), len(envelope)
-        )
-        payload = bytes(message.rest[:length])
-        chunk = FlowChunk(outbox, header + envelope, payload, len(header) + len(envelope) + length, stretch)
+        outbox = message.outbox
+        header = (message.number, message.offset, length, next(outbox.serials), message.envelope)
+        chunk = FlowChunk(outbox, header, bytes(message.rest[:length]), framing.PIECE.size + length, stretch)
         message.rest, message.offset = message.rest[length:], message.offset + length
         lane.message = message if message.rest else self._messages.pop(message)
         self._left_bytes -= length
@@ -387,7 +384,7 @@ class _LeafQueue(Generic[C]):
 
     def _send(self, lane: PathLane, chunk: FlowChunk, now: float) -> C:
         connection = self._wiring.connect(chunk.outbox.peer, lane.ports, lane.slowness)
-        connection.enqueue(chunk.header, chunk.payload)
+        connection.enqueue(connection.headers.pack(*chunk.header), chunk.payload)
         lane.transits.append(Transit(chunk, connection, connection.queued_bytes, now))
         lane.connections[connection] = None
         lane.ahead_bytes += chunk.length

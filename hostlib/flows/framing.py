@@ -13,14 +13,14 @@ import numpy as np
 
 from switchsum.hostlib.errors import ArgumentError
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 GREETING = struct.Struct("!16sH")  # The run's token, and the sender's rank.
-# The message's number, offset, length, the piece's serial number, and the envelope's length.
-PIECE = struct.Struct("!QQQQH")  # The serial is 0 unless the piece may come twice.
-NUDGE = bytes(PIECE.size)  # A piece with no envelope, which belongs to no message.
+# The message's number, offset, length, the piece's serial number, and its envelope's key and length.
+PIECE = struct.Struct("!QQQQBH")  # The serial is 0 unless the piece may come twice.
+NUDGE = bytes(PIECE.size)  # A piece with key 0, which belongs to no message.
 ENVELOPE = struct.Struct("!q16sB")  # Tag, type and dimensions; then the shape and the label.
 PLAIN_KINDS = "biufcmMSU"  # Types that their bytes and NumPy's short name describe in full.
-KNOWN_ENVELOPES = 256  # A training job repeats a few, so each is worked out once.
+KNOWN_ENVELOPES = 255  # A training job repeats a few, so each is worked out and sent once.
 INTEGERS, ARRAYS = (int, np.integer), (np.ndarray, np.generic)
 
 # Yields each buffer that it wants filled, or None while it has nowhere to put more.
@@ -51,6 +51,21 @@ class Serials:
         return True
 
 
+class HeaderWriter:
+    """One connection's. An envelope follows the first header that needs it, and later ones give its key."""
+
+    def __init__(self) -> None:
+        self._keys: dict[bytes, int] = {}
+
+    def pack(self, number: int, offset: int, length: int, serial: int, envelope: bytes) -> bytes:
+        if key := self._keys.get(envelope):
+            return PIECE.pack(number, offset, length, serial, key, 0)
+        if len(self._keys) == KNOWN_ENVELOPES:
+            self._keys.clear()
+        key = self._keys[envelope] = len(self._keys) + 1
+        return PIECE.pack(number, offset, length, serial, key, len(envelope)) + envelope
+
+
 def run_token(admission: str, run: int) -> bytes:
     """What tells this run's connections from those of any other tenant, run or protocol version."""
     return hashlib.sha256(f"{PROTOCOL_VERSION} {admission} {run}".encode()).digest()[:16]
@@ -65,14 +80,18 @@ def read_greeting(own_token: bytes, size: int) -> Generator[memoryview, None, in
     return int(peer)
 
 
-def read_header() -> Generator[memoryview, None, tuple[int, int, int, int, bytearray]]:
-    """Returns the next piece's fields, with the envelope in place of its length."""
+def read_header(envelopes: dict[int, bytes]) -> Generator[memoryview, None, tuple[int, int, int, int, bytes]]:
+    """Returns what `HeaderWriter.pack` was given. `envelopes` holds the connection's, by key."""
     header = bytearray(NUDGE)
     while header == NUDGE:
         yield memoryview(header)
-    number, offset, length, serial, envelope_bytes = PIECE.unpack(header)
-    yield memoryview(envelope := bytearray(envelope_bytes))
-    return number, offset, length, serial, envelope
+    number, offset, length, serial, key, envelope_bytes = PIECE.unpack(header)
+    if envelope_bytes:
+        yield memoryview(envelope := bytearray(envelope_bytes))
+        envelopes[key] = bytes(envelope)
+    elif key not in envelopes:
+        raise ValueError("a piece names an envelope that was never sent")
+    return number, offset, length, serial, envelopes[key]
 
 
 def checked_rank(rank: object, size: int) -> int:
@@ -105,9 +124,9 @@ def pack_envelope(message: FlowMessage) -> bytes:
     return _envelope(message.tag, message.array.dtype.str, message.array.shape, message.label)
 
 
-def allocate(envelope: bytes | bytearray) -> FlowMessage:
+def allocate(envelope: bytes) -> FlowMessage:
     """The message that an envelope announces, with its array still to be filled."""
-    tag, dtype, shape, label = _contents(bytes(envelope))
+    tag, dtype, shape, label = _contents(envelope)
     return FlowMessage(tag, np.empty(shape, dtype), label)
 
 

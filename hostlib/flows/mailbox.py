@@ -35,9 +35,7 @@ class Mailbox:
         """Whether a piece of this message can be read without growing a backlog that is full."""
         return self._held_bytes[source] < BACKLOG_BYTES or (source, number) in self._assemblies
 
-    def space_for(
-        self, source: int, number: int, envelope: bytearray, offset: int, length: int
-    ) -> memoryview:
+    def space_for(self, source: int, number: int, envelope: bytes, offset: int, length: int) -> memoryview:
         """The part of the final array that a piece is to be read into."""
         assembly = self._assemblies.get((source, number))
         if assembly is None:

@@ -62,7 +62,7 @@ class Poster(Generic[C]):
         ends = {}
         for (place, offset, length, *_), connection in pieces:
             number, envelope, payload = assigned[place]
-            header = framing.PIECE.pack(number, offset, length, 0, len(envelope))
-            connection.enqueue(header + envelope, payload[offset : offset + length])
+            header = connection.headers.pack(number, offset, length, 0, envelope)
+            connection.enqueue(header, payload[offset : offset + length])
             ends[connection] = connection.queued_bytes
         return [*ends.items(), *self.dispatcher.post(dealt)] if dealt else [*ends.items()]

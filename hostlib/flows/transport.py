@@ -438,8 +438,9 @@ class Transport:
     def _parse(self, connection: IncomingConnection) -> framing.StreamParser:
         peer = connection.peer = yield from framing.read_greeting(self._token, self._context.size)
         self._seen.setdefault(peer, time.monotonic())
+        envelopes: dict[int, bytes] = {}
         while True:
-            number, offset, length, serial, envelope = yield from framing.read_header()
+            number, offset, length, serial, envelope = yield from framing.read_header(envelopes)
             while not (self.mailbox.has_room(peer, number) or self.awaited[peer] or self._leaving):
                 yield None
             if serial:  # Read in place, a copy that stalls halfway could later write to a caller's array.

@@ -30,6 +30,7 @@ class Pipe:
     queued_bytes: int = 0
     arrived: int = 0
     chunks: list[int] = dataclasses.field(default_factory=list)
+    headers: framing.HeaderWriter = dataclasses.field(default_factory=framing.HeaderWriter)
 
     def enqueue(self, *buffers):
         self.queued_bytes += sum(map(len, buffers))

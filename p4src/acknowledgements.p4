@@ -17,8 +17,9 @@ control Acknowledgements(in headers_t hdr, in metadata_t meta, inout standard_me
     }
 
     apply {
-        // A connection's start and end keep their place, since a reset that overtook data would destroy it.
-        bool bare = meta.tcp_payload_bytes == 0 && (meta.tcp_flags & TCP_ACK_RST_SYN_FIN) == TCP_ACK;
+        // A connection's end keeps its place, since a reset that overtook data would destroy it. So does a SYN,
+        // but not its answer: the handshake then takes as long as data will, and TCP sets its timer by it.
+        bool bare = meta.tcp_payload_bytes == 0 && (meta.tcp_flags & TCP_ACK_RST_FIN) == TCP_ACK;
         // All of a control connection goes ahead, so it keeps its order.
         bool of_server = (meta.source_port & PORT_BASE_MASK) == GRADIENT_PORT_BASE
                          || (meta.target_port & PORT_BASE_MASK) == GRADIENT_PORT_BASE;

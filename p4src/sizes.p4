@@ -17,7 +17,7 @@ const bit<16> ETHERTYPE_PROBE = 0x88B5;
 const bit<8> PROTOCOL_TCP = 6;
 const bit<8> PROTOCOL_UDP = 17;
 const bit<8> TCP_ACK = 0x10;
-const bit<8> TCP_ACK_RST_SYN_FIN = 0x17;
+const bit<8> TCP_ACK_RST_FIN = 0x15;
 const bit<6> DSCP_SPRAY = 1;
 const bit<2> ECN_CONGESTED = 3;
 

@@ -13,8 +13,8 @@ from switchsum.hostlib.errors import ClosedError, SwitchsumError
 from switchsum.hostlib.flows import framing
 from switchsum.hostlib.flows.chunks import SEND_BUFFER_BYTES, Outbox
 from switchsum.hostlib.flows.context import Context
-from switchsum.hostlib.flows.dispatch import Wiring
 from switchsum.hostlib.flows.lanes import LONGEST_WAIT_S
+from switchsum.hostlib.flows.leaf_queue import Wiring
 from switchsum.hostlib.flows.mailbox import Mailbox
 from switchsum.hostlib.flows.posting import Batch, Poster
 from switchsum.hostlib.protocol.feedback import Feedback

@@ -9,8 +9,9 @@ from typing import Generic, NamedTuple
 from switchsum.hostlib.flows import framing
 from switchsum.hostlib.flows.chunks import Outbox
 from switchsum.hostlib.flows.context import Context
-from switchsum.hostlib.flows.dispatch import C, Dispatcher, Wiring
+from switchsum.hostlib.flows.dispatch import Dispatcher
 from switchsum.hostlib.flows.lanes import Lanes
+from switchsum.hostlib.flows.leaf_queue import C, Wiring
 from switchsum.hostlib.flows.paths import Assignment, PathChooser
 
 Batch = Sequence[tuple[int, framing.FlowMessage]]

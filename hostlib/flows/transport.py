@@ -9,32 +9,31 @@ connections that they dialled. So the end of such a connection says that no more
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import math
 import os
 import select
 import socket
-import struct
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from switchsum.hostlib.errors import ClosedError, JobError, PeerError, SwitchsumError
 from switchsum.hostlib.flows import framing
 from switchsum.hostlib.flows.chunks import Outbox
 from switchsum.hostlib.flows.connections import (
-    READ_AHEAD_BYTES,
     IncomingConnection,
     OutgoingConnection,
     listen,
     look_for_detours,
 )
 from switchsum.hostlib.flows.context import Context
-from switchsum.hostlib.flows.dispatch import Wiring
+from switchsum.hostlib.flows.leaf_queue import Wiring
 from switchsum.hostlib.flows.mailbox import Mailbox
+from switchsum.hostlib.flows.poller import Poller
 from switchsum.hostlib.flows.posting import Batch, Poster
+from switchsum.hostlib.flows.receiver import Receiver
 from switchsum.hostlib.sockets.detours import STIRRED_S
 
 REDIAL_S = 0.02
@@ -42,7 +41,6 @@ DEAL_S = 0.02  # No event tells of an acknowledgement, so the dispatcher looks t
 LEAST_CHUNK_BYTES = 64 << 10  # A chunk wakes both ends about twice, however short it is.
 HOUSEKEEPING_S, IDLE_HOUSEKEEPING_S = 0.25, 1.0
 START_GRACE_S = 5.0  # Ranks start to listen at nearly the same time; a refusal after this means "left".
-GREETING_S = 30.0
 STOP_S = 5.0
 CLOSED_BY_PEER = (0, errno.ECONNREFUSED, errno.ECONNRESET, errno.EPIPE, errno.ENOTCONN)
 
@@ -51,11 +49,9 @@ class Transport:
     def __init__(self, context: Context) -> None:
         self._lock = threading.Lock()
         self.changed = threading.Condition(self._lock)
-        self.mailbox = Mailbox()
         self.counters: Counter[str] = Counter()
         self.failure: SwitchsumError | None = None
         self.lost: dict[int, str] = {}  # Why each of these peers can no longer be sent to.
-        self.awaited: Counter[int] = Counter()  # Peers that a caller waits for; they are never held back.
 
         self._context, self._adaptive = context, context.description.adaptive
         self._poster = Poster(
@@ -65,22 +61,14 @@ class Transport:
         self._lanes, self._dispatcher = self._poster.lanes, self._poster.dispatcher
         self._started_at = self._stirred_at = time.monotonic()
         self._longest_nap_s = 0.0  # Of the thread, before it next looks.
-        self._serials: dict[int, framing.Serials] = defaultdict(framing.Serials)
         self._outgoing: dict[int, list[OutgoingConnection]] = {}
-        self._incoming: set[IncomingConnection] = set()
-        self._paused: set[IncomingConnection] = set()
         self._redials: list[OutgoingConnection] = []
-        self._seen: dict[int, float] = {}  # When each peer was first known to have started.
-        self._leaving = self._has_news = False
-        self._polled: dict[int, tuple[IncomingConnection | OutgoingConnection, int]] = {}
-        self._scratch = memoryview(bytearray(READ_AHEAD_BYTES))
-        self._token = framing.run_token(context.description.admission, context.run)
+        self._leaving = False
 
         self._listener = listen(context.description, context.rank)
-        self._alarm = open(os.eventfd(0), "wb", buffering=0)  # noqa: SIM115
-        self._poller = select.epoll()
-        self._poller.register(self._listener, select.EPOLLIN)
-        self._poller.register(self._alarm, select.EPOLLIN)
+        self._poller = Poller(self._listener)
+        self._receiver = Receiver(context, self._listener, self._poller, self.counters, self._lose)
+        self.mailbox, self.awaited = self._receiver.mailbox, self._receiver.awaited
         self._thread = threading.Thread(target=self._serve, name="switchsum-flows", daemon=True)
         self._thread.start()
 
@@ -107,21 +95,24 @@ class Transport:
         for peer in peers:
             if peer != self._context.rank and peer not in self._outgoing and peer not in self.lost:
                 self._connection(peer, self._poster.chooser.any_ports(self._context.description, peer))
-        held_back = self._paused and any(connection.peer in peers for connection in self._paused)
+        paused = self._receiver.paused
+        held_back = paused and any(connection.peer in peers for connection in paused)
         self.resume()
         if not held_back:
             self.changed.wait(until - time.monotonic())
 
     def resume(self) -> None:
         """Let paused connections go on, if there is room for them now."""
-        if self._paused:
-            for connection in list(self._paused):
-                self._read(connection)
+        if self._receiver.paused:
+            for connection in list(self._receiver.paused):
+                self._receiver.read(connection)
             self._announce()
 
     def silent(self, peer: int) -> bool:
         """Whether nothing more can come from `peer`."""
-        return peer in self.lost and not any(connection.peer == peer for connection in self._incoming)
+        return peer in self.lost and not any(
+            connection.peer == peer for connection in self._receiver.connections
+        )
 
     def connection_count(self) -> int:
         return sum(map(len, self._outgoing.values()))
@@ -130,12 +121,12 @@ class Transport:
         """Changes whenever a message makes progress. It takes the lock itself."""
         with self.changed:
             written = sum(connection.written_bytes for connection in self._all_outgoing())
-            read = sum(connection.read_bytes for connection in self._incoming)
+            read = sum(connection.read_bytes for connection in self._receiver.connections)
             return written + read - self.counters["nudges"] * len(framing.NUDGE)
 
     def leave(self) -> None:
         """End each stream after its last byte. The peer closes the connection when it has read that far."""
-        self._leaving = True
+        self._leaving, self._receiver.holds_back = True, False
         self.resume()
         self._end_streams()
         self._rouse()
@@ -148,11 +139,11 @@ class Transport:
         with self.changed:
             self.failure = ClosedError("the job is closed")
             self.changed.notify_all()
-            os.eventfd_write(self._alarm.fileno(), 1)
+            self._poller.ring()
         self._thread.join(STOP_S)
         with self.changed:
             self._close_descriptors()
-            self.mailbox = Mailbox()
+            self.mailbox = self._receiver.mailbox = Mailbox()
 
     def abandon(self) -> None:
         """In a forked child. The poller and the sockets are the parent's too, so only close them."""
@@ -162,18 +153,17 @@ class Transport:
 
     def _close_descriptors(self) -> None:
         self._listener.close()
-        for incoming in self._incoming:
+        for incoming in self._receiver.connections:
             incoming.socket.close()
         for outgoing in self._all_outgoing():
             outgoing.socket.close()
         self._poller.close()
-        self._alarm.close()
 
     def _serve(self) -> None:
         try:
             kept_at = dealt_at = -math.inf
             while True:
-                events = self._poller.poll(self._longest_nap_s)
+                events = self._poller.wait(self._longest_nap_s)
                 with self._lock:
                     if self.failure:
                         return
@@ -196,8 +186,8 @@ class Transport:
 
     def _announce(self) -> None:
         """Last in a turn. A caller that woke sooner would only go back to sleep on the lock."""
-        if self._has_news:
-            self._has_news = False
+        if self._receiver.has_news:
+            self._receiver.has_news = False
             self.changed.notify_all()
 
     def _nap_s(self, now: float) -> float:
@@ -211,55 +201,34 @@ class Transport:
         now = self._stirred_at = time.monotonic()
         if (nap_s := self._nap_s(now)) < self._longest_nap_s:
             self._longest_nap_s = nap_s
-            os.eventfd_write(self._alarm.fileno(), 1)
+            self._poller.ring()
 
     def _handle(self, descriptor: int, mask: int) -> None:
-        connection, _ = self._polled.get(descriptor, (None, 0))
+        connection = self._poller.take(descriptor)
         if isinstance(connection, IncomingConnection):
-            self._read(connection)
+            self._receiver.read(connection)
         elif isinstance(connection, OutgoingConnection):
             written_bytes = connection.written_bytes
             self._serve_outgoing(connection, mask)
             if self._leaving or connection.written_bytes > written_bytes:
                 self.changed.notify_all()
-            if not self._awaits_room(connection):
+            if not self._poller.awaits_room(connection):
                 self._deal([connection.peer])
         elif descriptor == self._listener.fileno():
-            self._accept()
-        elif descriptor == self._alarm.fileno():
-            os.eventfd_read(descriptor)
+            self._receiver.accept()
 
     def _keep_house(self, now: float) -> None:
         for connection in [c for c in self._redials if now >= c.dialled_at + REDIAL_S]:
             self._redials.remove(connection)
             connection.dial()
-            self._poll_for(connection, select.EPOLLOUT)
+            self._poller.watch(connection, select.EPOLLOUT)
         self._let_go(self._lanes.expire(now))
         unsettled = [connection for connection in self._all_outgoing() if not connection.settled]
-        arriving = [connection for connection in self._incoming if connection.wakes_at_bytes > 1]
-        if unsettled or arriving:
-            self._stirred_at = now
         if self._adaptive:
-            look_for_detours(self._listener, [*self._incoming, *unsettled])
+            look_for_detours(self._listener, [*self._receiver.connections, *unsettled])
         self._nudge(unsettled)
-        for incoming in arriving:  # Slow progress is progress.
-            self._read(incoming)
-        for stranger in [c for c in self._incoming if c.peer is None and now > c.accepted_at + GREETING_S]:
-            self._drop_incoming(stranger)
-
-    def _poll_for(self, connection: IncomingConnection | OutgoingConnection, mask: int) -> None:
-        descriptor = connection.socket.fileno()
-        _, old = self._polled.get(descriptor, (None, 0))
-        if mask == old:
-            return
-        if not mask:
-            self._poller.unregister(descriptor)
-            del self._polled[descriptor]
-        else:
-            (self._poller.modify if old else self._poller.register)(descriptor, mask)
-            self._polled[descriptor] = (connection, mask)
-
-    # Sending.
+        if self._receiver.keep_house(now) or unsettled:
+            self._stirred_at = now
 
     def _all_outgoing(self) -> list[OutgoingConnection]:
         return [connection for group in self._outgoing.values() for connection in group]
@@ -274,10 +243,10 @@ class Transport:
                 unfit.append(connection)
         if len(unfit) > 1:
             return unfit[1]
-        connection = OutgoingConnection(self._context, peer, ports, slowness, self._await_room)
-        connection.enqueue(framing.GREETING.pack(self._token, self._context.rank))
+        connection = OutgoingConnection(self._context, peer, ports, slowness, self._poller.await_room)
+        connection.enqueue(framing.GREETING.pack(self._receiver.token, self._context.rank))
         self._outgoing.setdefault(peer, []).append(connection)
-        self._poll_for(connection, select.EPOLLOUT)
+        self._poller.watch(connection, select.EPOLLOUT)
         return connection
 
     def _start(self, connections: Iterable[OutgoingConnection]) -> None:
@@ -289,11 +258,8 @@ class Transport:
         while self._adaptive and (given := self._dispatcher.deal(time.monotonic(), peers, rested_s)[0]):
             self._start(given)
             # A path has room for more at once only if the kernel has sent all that it was given.
-            more = self._dispatcher.has_more
-            peers, rested_s = (
-                [each.peer for each in given if more(each.peer) and not self._awaits_room(each)],
-                0.0,
-            )
+            more, waits, rested_s = self._dispatcher.has_more, self._poller.awaits_room, 0.0
+            peers = [each.peer for each in given if more(each.peer) and not waits(each)]
             if not peers:
                 return
 
@@ -314,14 +280,14 @@ class Transport:
     def _serve_outgoing(self, connection: OutgoingConnection, mask: int) -> None:
         if mask == select.EPOLLOUT:  # SO_ERROR may then hold a passing ICMP error, which TCP rides out.
             connection.established = True
-            self._seen.setdefault(connection.peer, time.monotonic())
+            self._receiver.seen.setdefault(connection.peer, time.monotonic())
             self._write(connection)
             return
         error = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if connection.established and connection.ending and error in CLOSED_BY_PEER:
             self._drop_outgoing(connection)
         elif not connection.established and self._worth_redialling(connection, error):
-            self._poll_for(connection, 0)
+            self._poller.watch(connection, 0)
             connection.socket.close()
             self._redials.append(connection)
         else:
@@ -330,12 +296,14 @@ class Transport:
     def _worth_redialling(self, connection: OutgoingConnection, error: int) -> bool:
         if error == errno.ECONNREFUSED:
             dialled_early = connection.dialled_at < self._started_at + START_GRACE_S
-            return dialled_early and connection.dialled_at < self._seen.get(connection.peer, math.inf)
+            return dialled_early and connection.dialled_at < self._receiver.seen.get(
+                connection.peer, math.inf
+            )
         return error in (errno.ETIMEDOUT, errno.EHOSTUNREACH)  # The path may return.
 
     def _write(self, connection: OutgoingConnection) -> None:
         if self._lanes.waits(connection):
-            self._poll_for(connection, select.EPOLLIN)
+            self._poller.watch(connection, select.EPOLLIN)
             return
         try:
             connection.write()
@@ -349,7 +317,7 @@ class Transport:
             more = self._adaptive and self._dispatcher.has_more(connection.peer)
             done = connection.drained() if more else connection.idle
             done = done and not self._lanes.leads(connection)
-            self._poll_for(connection, select.EPOLLIN | (0 if done else select.EPOLLOUT))
+            self._poller.watch(connection, select.EPOLLIN | (0 if done else select.EPOLLOUT))
 
     def _nudge(self, connections: list[OutgoingConnection]) -> None:
         """Queue a few bytes behind stalled data, whose acknowledgement shows TCP what was lost.
@@ -366,15 +334,7 @@ class Transport:
     def _let_go(self, connections: list[OutgoingConnection]) -> None:
         for connection in connections:
             if connection.established:
-                self._await_room(connection)
-
-    def _await_room(self, connection: OutgoingConnection) -> None:
-        self._poll_for(connection, select.EPOLLIN | select.EPOLLOUT)
-
-    def _awaits_room(self, connection: OutgoingConnection) -> bool:
-        """Also true of one that has yet to connect, or has been dropped."""
-        _, mask = self._polled.get(connection.socket.fileno(), (None, select.EPOLLOUT))
-        return bool(mask & select.EPOLLOUT)
+                self._poller.await_room(connection)
 
     def _give_up(self, peer: int, error: int) -> None:
         if error in CLOSED_BY_PEER:
@@ -394,7 +354,7 @@ class Transport:
 
     def _drop_outgoing(self, connection: OutgoingConnection) -> None:
         self._let_go(self._lanes.step_aside(connection))
-        self._poll_for(connection, 0)
+        self._poller.watch(connection, 0)
         connection.socket.close()
         if connection in self._redials:
             self._redials.remove(connection)
@@ -403,59 +363,3 @@ class Transport:
             group.remove(connection)
             if not group:
                 del self._outgoing[connection.peer]
-
-    # Receiving.
-
-    def _accept(self) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
-            while True:
-                connection = IncomingConnection(self._listener.accept()[0], self._context.description)
-                connection.parser = self._parse(connection)
-                self._incoming.add(connection)
-                self._read(connection)
-
-    def _read(self, connection: IncomingConnection) -> None:
-        try:
-            if was_paused := connection.paused:  # As a new one is.
-                connection.advance()
-            connection.read(self._scratch)
-            connection.wake_for_many()
-        except (EOFError, OSError):
-            self._drop_incoming(connection)
-        except (ValueError, TypeError, struct.error, MemoryError) as error:
-            self.counters["refused"] += 1
-            self._drop_incoming(connection)
-            if connection.peer is not None:
-                self._lose(connection.peer, f"sent a message that cannot be received ({error})")
-        else:
-            if connection.paused:
-                self._paused.add(connection)
-                self._poll_for(connection, 0)
-            elif was_paused:
-                self._paused.discard(connection)
-                self._poll_for(connection, select.EPOLLIN)
-
-    def _parse(self, connection: IncomingConnection) -> framing.StreamParser:
-        peer = connection.peer = yield from framing.read_greeting(self._token, self._context.size)
-        self._seen.setdefault(peer, time.monotonic())
-        envelopes: dict[int, bytes] = {}
-        while True:
-            number, offset, length, serial, envelope = yield from framing.read_header(envelopes)
-            while not (self.mailbox.has_room(peer, number) or self.awaited[peer] or self._leaving):
-                yield None
-            if serial:  # Read in place, a copy that stalls halfway could later write to a caller's array.
-                yield (payload := memoryview(bytearray(length)))
-                if not self._serials[peer].is_new(serial):
-                    continue
-                self.mailbox.space_for(peer, number, envelope, offset, length)[:] = payload
-            else:
-                yield self.mailbox.space_for(peer, number, envelope, offset, length)
-            self.counters["bytes_received"] += length
-            self._has_news |= self.mailbox.filled(peer, number, length)
-
-    def _drop_incoming(self, connection: IncomingConnection) -> None:
-        self._poll_for(connection, 0)
-        connection.socket.close()
-        self._incoming.discard(connection)
-        self._paused.discard(connection)
-        self.changed.notify_all()

@@ -194,3 +194,8 @@ def test_a_foreign_store_is_refused_and_left_alone(tmp_path):
 def test_a_description_names_the_slowest_link_that_sums_cross(hosts, slowest):
     fabric = Fabric.of(FOUR_RACKS, link_mbit=200, uplink_mbit=5)
     assert describe(fabric, admit([], hosts=hosts)).slowest_mbit == slowest
+
+
+def test_a_description_gives_the_mtu():
+    fabric = Fabric.of(dataclasses.replace(FOUR_RACKS, mtu=4000))
+    assert describe(fabric, admit([], workers=2)).mtu == 4000

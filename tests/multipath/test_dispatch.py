@@ -13,7 +13,8 @@ from support.loopback_flows import FakeContext, describe, loopback_ranks
 from switchsum.hostlib.description import Route
 from switchsum.hostlib.flows import connections, framing, lanes
 from switchsum.hostlib.flows.chunks import PILE
-from switchsum.hostlib.flows.dispatch import Dispatcher, Wiring
+from switchsum.hostlib.flows.dispatch import Dispatcher
+from switchsum.hostlib.flows.leaf_queue import Wiring
 from switchsum.hostlib.flows.transport import LEAST_CHUNK_BYTES
 from switchsum.hostlib.protocol.feedback import Feedback
 from switchsum.hostlib.sockets.detours import recent_trip
@@ -204,7 +205,7 @@ def test_a_chunk_that_stalls_halfway_is_sent_again_and_its_rest_harms_nothing(mo
         received[:] = -1
         stalled.clear()
         sender.close()
-        eventually(lambda: not receiver._transport._incoming)
+        eventually(lambda: not receiver._transport._receiver.connections)
         assert (received == -1).all() and receiver.stats()["bytes_received"] == ARRAY.nbytes
 
 
@@ -214,7 +215,7 @@ def test_acknowledgements_do_not_keep_the_detour_of_the_handshake():
         eventually(lambda: listener.getsockopt(socket.IPPROTO_IP, socket.IP_TOS))
         sender.send(ARRAY, 1)
         receiver.recv(0)
-        assert [each.detour.taken for each in receiver._transport._incoming] == [False] * 3
+        assert [each.detour.taken for each in receiver._transport._receiver.connections] == [False] * 3
 
 
 @pytest.mark.parametrize("mode", ["split", "adaptive"])
@@ -280,7 +281,32 @@ def test_a_piece_that_trickles_in_shows_progress_before_it_would_wake_the_reader
         sending = pool.submit(sender.send, ARRAY, 1)
         for allowed[0] in (5000, 5001):
             eventually(lambda: receiver._transport.bytes_moved() == allowed[0])
-        assert [each.wakes_at_bytes for each in receiver._transport._incoming] == [connections.WAKE_BYTES]
+        assert [each.wakes_at_bytes for each in receiver._transport._receiver.connections] == [
+            connections.WAKE_BYTES
+        ]
         allowed.clear()
         assert np.array_equal(receiver.recv(0), ARRAY)
         sending.result()
+
+
+def test_a_connection_is_watched_for_room_only_once_more_waits_for_it(monkeypatch):
+    held_bytes, unsent = connections.OutgoingConnection._held_bytes, [0]
+    monkeypatch.setattr("switchsum.hostlib.flows.transport.DEAL_S", 600)
+    monkeypatch.setattr(
+        connections.OutgoingConnection, "_held_bytes", lambda *args: unsent[0] or held_bytes(*args)
+    )
+    with loopback_ranks(2, "adaptive") as (sender, receiver):
+        transport = sender._transport
+
+        def watched_after_posting(size):
+            transport.post([(1, framing.FlowMessage(0, np.zeros(size, "u1")))])
+            return list(map(transport._poller.awaits_room, transport._all_outgoing()))
+
+        sender.send(np.zeros(30_000, "u1"), 1)
+        receiver.recv(0)
+        with transport.changed:
+            unsent[0] = 1 << 20
+            assert watched_after_posting(30_000) == [False] * 3
+            assert watched_after_posting(900_000) == [True] * 3
+            unsent[0] = 0
+        assert [receiver.recv(0).size for _ in range(2)] == [30_000, 900_000]

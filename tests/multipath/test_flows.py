@@ -11,7 +11,7 @@ from support.labs import eventually
 from support.loopback_flows import FakeContext, describe, loopback_ranks
 from switchsum.hostlib import errors
 from switchsum.hostlib.description import MULTIPATH_MODES
-from switchsum.hostlib.flows import Flows, collectives, mailbox, transport
+from switchsum.hostlib.flows import Flows, collectives, framing, mailbox, transport
 
 ALLREDUCES = [Flows.ring_allreduce, Flows.halving_doubling_allreduce]
 
@@ -166,6 +166,31 @@ def test_a_ring_halves_shorter_chunks_on_slow_links_even_if_only_some_ranks_know
 
 
 @pytest.mark.parametrize(
+    ("mode", "mtus", "first_parts"),
+    [
+        ("split", (9000, 9000), [3 * 8820] * 2),
+        ("spray", (9000, 1500), [4 * 8820, 27 * 1320]),
+        ("adaptive", (0, 9000), [35_000, 3 * 8820]),
+        ("split", (60_000, 100), [35_000] * 2),
+    ],
+)
+def test_a_ring_cuts_a_chunk_at_whole_packets_where_that_is_near_half(mode, mtus, first_parts, monkeypatch):
+    post, sizes = Flows._post, {0: [], 1: []}
+
+    def noting(flows, batch):
+        sizes[flows._context.rank] += [message.array.nbytes for _, message in batch]
+        return post(flows, batch)
+
+    monkeypatch.setattr(Flows, "_post", noting)
+    with loopback_ranks(2, mode) as ranks:
+        for context, mtu in zip(ranks.contexts, mtus, strict=True):
+            context.description = dataclasses.replace(context.description, mtu=mtu, slowest_mbit=25)
+        for total in ranks.each(lambda flows, rank: flows.ring_allreduce(noise(rank, 35_000))):
+            assert np.array_equal(total, noise(0, 35_000) + noise(1, 35_000))
+    assert [sizes[rank][:2] for rank in (0, 1)] == [[first, 70_000 - first] for first in first_parts]
+
+
+@pytest.mark.parametrize(
     "counts", [(9, 900), (900, 901), (900, 9, 9, 9), (900, 900, 9, 900), (9, 900, 0, 901)]
 )
 def test_ranks_that_would_cut_a_ring_differently_all_raise_and_leave_no_message(counts, monkeypatch):
@@ -313,3 +338,52 @@ def test_later_messages_use_the_ports_of_a_new_description():
             ranks[0].send(noise(connections, 100_000), 1)
             assert np.array_equal(ranks[1].recv(0), noise(connections, 100_000))
             assert ranks[0].stats()["connections"] == connections
+
+
+def test_a_repeated_envelope_is_sent_once():
+    with loopback_ranks(2, "ecmp") as (sender, receiver):
+        moved = []
+        for _ in range(3):
+            sender.send(np.zeros((2, 5), "u1"), 1)
+            assert receiver.recv(0).shape == (2, 5)
+            moved.append(sender._transport.bytes_moved())
+        assert list(np.diff(moved)) == [framing.PIECE.size + 10] * 2
+
+
+@pytest.mark.parametrize("mode", ["split", "adaptive"])
+def test_envelopes_stay_apart_when_their_keys_are_used_again(mode):
+    lengths = np.random.default_rng(0).integers(0, 4 * framing.KNOWN_ENVELOPES, 3000)
+    with loopback_ranks(2, mode) as (sender, receiver):
+        for length in lengths:
+            sender.send(np.zeros(length, "u1"), 1)
+        assert [receiver.recv(0).size for _ in lengths] == list(lengths)
+
+
+def test_a_piece_whose_envelope_never_came_is_refused(monkeypatch):
+    monkeypatch.setattr(framing.HeaderWriter, "pack", lambda *_: framing.PIECE.pack(0, 0, 1, 0, 7, 0))
+    with loopback_ranks(2) as (sender, receiver):
+        sender.send(np.zeros(1, "u1"), 1)
+        with pytest.raises(errors.PeerError, match="envelope that was never sent"):
+            receiver.recv(0)
+
+
+def test_what_a_paused_connection_has_read_ahead_outlasts_reads_of_others(monkeypatch):
+    monkeypatch.setattr(mailbox, "BACKLOG_BYTES", 1)
+    with loopback_ranks(3, "ecmp") as (receiver, *senders):
+        for rank, sender in enumerate(senders, 1):
+            sender.exchange([(0, np.full(9, 10 * rank + number)) for number in range(5)])
+            eventually(lambda rank=rank: len(receiver._transport._receiver.paused) == rank)
+        for rank in (1, 2):
+            assert [set(receiver.recv(rank)) for _ in range(5)] == [{10 * rank + n} for n in range(5)]
+
+
+def test_an_idle_rank_naps_long_and_a_send_ends_that(monkeypatch):
+    monkeypatch.setattr(transport, "STIRRED_S", 0.01)
+    monkeypatch.setattr(transport, "HOUSEKEEPING_S", 0.001)
+    monkeypatch.setattr(transport, "IDLE_HOUSEKEEPING_S", 600)
+    with loopback_ranks(2, "ecmp") as (sender, receiver):
+        for value in range(2):
+            sender.send(np.array(value), 1)
+            assert receiver.recv(0) == value
+            (connection,) = sender._transport._all_outgoing()
+            eventually(lambda c=connection: c.settled and sender._transport._longest_nap_s == 600)

@@ -172,6 +172,8 @@ class LabNetwork:
         _silence_ipv6(name)
         Path("/proc/sys/net/ipv4/tcp_ecn").write_text("1")
         Path("/proc/sys/net/ipv4/tcp_slow_start_after_idle").write_text("0")  # Training pauses every step.
+        if 0 < (self.topology.link(host.name, host.leaf).mbit or 0) < offloads.LEAST_MBIT:
+            _even_out_bursts()
         self._set_offloads(name)
         # RFC 6928's first window. Linux sends ten segments of any size, and jumbo ones flood a queue.
         window = min(10, max(2, 14600 // (self.topology.mtu - 40)))
@@ -184,6 +186,15 @@ class LabNetwork:
             f"neighbour add {GATEWAY_ADDRESS} lladdr {GATEWAY_MAC} dev {name} nud permanent",
         ]
         batch("ip", commands + [f"route add {subnet} {route}" for subnet in subnets])
+
+
+def _even_out_bursts() -> None:
+    """Since 5.18, Linux gives longer bursts to a connection that once saw a short round trip.
+
+    Connections take turns in a host's queue by the burst, so one that began under load would starve.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        Path("/proc/sys/net/ipv4/tcp_tso_rtt_log").write_text("0")
 
 
 def _silence_ipv6(interface: str = "default") -> None:

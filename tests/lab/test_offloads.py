@@ -1,13 +1,17 @@
 """When a lab has offloads, and that they change nothing but the cost."""
 
+from pathlib import Path
+
 import pytest
 
 from support.labs import run_python
+from switchsum.experiments.ranks import run_on_ranks
 from switchsum.lab import Lab, LabUsageError, offloads
 from switchsum.lab import options as settings
 
 pytestmark = pytest.mark.skipif(bool(offloads.obstacle()), reason=f"no offloads: {offloads.obstacle()}")
 
+BURST_SETTING = Path("/proc/sys/net/ipv4/tcp_tso_rtt_log")
 TRANSFERS = """
     import hashlib, json, numpy as np
     from switchsum.hostlib import connect
@@ -62,3 +66,11 @@ def test_sums_and_flows_are_the_same_in_fewer_buffers():
             )
     assert digests[True] == digests[False] and digests[True][0] == digests[True][1]
     assert frames_a_buffer[False] <= 1 < frames_a_buffer[True]
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not BURST_SETTING.exists(), reason="this kernel gives all connections equal bursts")
+@pytest.mark.parametrize(("link_mbit", "equal"), [(50, True), (0, False)])
+def test_connections_get_equal_bursts_on_a_slow_host_link(link_mbit, equal):
+    with Lab(switch="embedded", link_mbit=link_mbit) as lab, lab.temporary_tenant(hosts=["h1"]) as tenant:
+        assert run_on_ranks(lab, tenant, lambda job: int(BURST_SETTING.read_text()) == 0) == [equal]

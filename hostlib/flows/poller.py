@@ -52,8 +52,8 @@ class Poller:
         self.watch(connection, select.EPOLLIN | select.EPOLLOUT)
 
     def awaits_room(self, connection: OutgoingConnection) -> bool:
-        """Also true of one that has yet to connect, or has been dropped."""
-        _, mask = self._watched.get(connection.socket.fileno(), (None, select.EPOLLOUT))
+        """Also true of one that has yet to connect. One that was dropped has left its path to others."""
+        _, mask = self._watched.get(connection.socket.fileno(), (None, 0))
         return bool(mask & select.EPOLLOUT)
 
     def close(self) -> None:

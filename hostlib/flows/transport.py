@@ -110,9 +110,7 @@ class Transport:
 
     def silent(self, peer: int) -> bool:
         """Whether nothing more can come from `peer`."""
-        return peer in self.lost and not any(
-            connection.peer == peer for connection in self._receiver.connections
-        )
+        return peer in self.lost and not any(each.peer == peer for each in self._receiver.connections)
 
     def connection_count(self) -> int:
         return sum(map(len, self._outgoing.values()))

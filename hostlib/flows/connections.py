@@ -138,7 +138,7 @@ class OutgoingConnection:
         return self.queued_bytes > max(self.written_bytes, GREETING.size)
 
     def drained(self) -> bool:
-        """Whether the kernel has sent all that was queued. If not, it has itself served once that is so."""
+        """Whether the kernel has sent all that was queued. If not, it asks to be polled for that moment."""
         if self._queue:
             return False
         unsent = self._held_bytes(SIOCOUTQNSD)
@@ -183,7 +183,7 @@ class OutgoingConnection:
     def write(self) -> None:
         """Hand the kernel as much as it will take."""
         queue = self._queue
-        if queue and self._wakes_when_sent:
+        if queue:
             self._wake_when_sent(False)  # Or it would take no more than it can send at once.
         while queue:
             try:
@@ -262,7 +262,8 @@ class IncomingConnection:
                 target[: len(ahead)] = ahead
                 target, ahead = target[len(ahead) :], NO_BYTES
                 break
-            target[:], target, ahead = ahead[:count], None, ahead[count:]
+            target[:] = ahead[:count]
+            target, ahead = None, ahead[count:]
         self._target, self._ahead = target, ahead
 
 

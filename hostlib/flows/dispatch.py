@@ -10,10 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from switchsum.hostlib.flows import framing
-from switchsum.hostlib.flows.chunks import (
-    Outbox,
-    QueuedMessage,
-)
+from switchsum.hostlib.flows.chunks import Outbox, QueuedMessage
 from switchsum.hostlib.flows.context import Context
 from switchsum.hostlib.flows.leaf_queue import C, LeafQueue, Wiring
 from switchsum.hostlib.protocol.path_rules import PathRule

@@ -133,8 +133,8 @@ class RankDriver(ABC):
 
     def track(self, wait: Wait | None, payload_bytes: int = 0) -> None:
         """Add a call that something else carries, and forget those that are over."""
+        self.count(payload_bytes)
         with self._lock:
-            self.core.other_bytes += payload_bytes
             earlier = self.core.elsewhere  # Outlives the lock: to free a call may run foreign code.
             self.core.elsewhere = [each for each in (*earlier, wait) if each and not each.done()]
 
